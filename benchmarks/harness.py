@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -67,12 +67,14 @@ def ratio(above: Sequence[float], below: Sequence[float]) -> tuple[float, str]:
 
 
 def speedup(
-    work: str, ours: Sequence[float], peer: str, theirs: Sequence[float], at_least: float
+    work: str, ours: Sequence[float], peer: str, theirs: Sequence[float], at_least: float | None
 ) -> Row:
     """Return the row that says how many times faster than the peer we were."""
     median, text = ratio(theirs, ours)
-    target = f"≥ {at_least:g}×"
-    return Row(work, seconds(ours), f"{peer}: {seconds(theirs)}", text, target, median >= at_least)
+    row = Row(work, seconds(ours), f"{peer}: {seconds(theirs)}", text)
+    if at_least is None:
+        return row
+    return replace(row, target=f"≥ {at_least:g}×", met=median >= at_least)
 
 
 def figure(value: float) -> str:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -20,9 +21,10 @@ def run() -> Iterator[Row]:
 def _step(rounds: int, separation: int) -> Row:
     mechanism = blt_plan(rounds, separation).factorization
     stream, total = NoiseStream(mechanism, SIZE), np.zeros(SIZE, np.float32)
+    step = partial(stream.add_by_tile, total, 1.0, total.__setitem__)
     with one_core():
         ours, theirs = in_turn(
-            lambda: statistics.median(timed(lambda: stream.add_to(total, 1.0)) for _ in range(5)),
+            lambda: statistics.median(timed(step) for _ in range(5)),
             lambda: run_peer("jax_noise.py", SIZE, mechanism.stored),
             repeats=3,
         )

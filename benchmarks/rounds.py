@@ -19,8 +19,10 @@ def run() -> Iterator[Row]:
     replies = models(COHORT, SIZE)
     with one_core():
         yield from _large(replies)
-        yield from _small("5,000 replies of 8,000 parameters", models(5000, 8000))
-        yield from _small("50 replies of 500 arrays of 256 parameters", models(50, 500 * 256, 500))
+        yield _against_flower("200 replies of 4 M parameters", 200, replies, None)
+        yield _against_flower("5,000 replies of 8,000 parameters", 5000, models(5000, 8000), 10)
+        many_arrays = models(50, 500 * 256, 500)
+        yield _against_flower("50 replies of 500 arrays of 256 parameters", 50, many_arrays, 10)
     yield _all_cores(replies)
 
 
@@ -58,17 +60,13 @@ def _floor(replies: list[Model]) -> None:
             np.frombuffer(array.data, np.uint32).max()
     key, tile = randomness.new_key(None), 50_000
     for start in range(0, SIZE, tile):
-        randomness.normal(key, tile, np.float32, start=start)
+        randomness.normal(key, tile, np.float32, start=start, fast=True)
 
 
-def _small(work: str, replies: list[Model]) -> Iterator[Row]:
-    cohort = len(replies)
+def _against_flower(work: str, cohort: int, replies: list[Model], at_least: float | None) -> Row:
     us, peer = (Server(make(cohort), cohort, replies) for make in (ours, flower_dp))
     fast, flower = in_turn(us.round, peer.round)
-    # With thousands of nodes, listing them and making Flower's messages is a large part of a round.
-    alone, theirs = us.aggregating[1:], peer.aggregating[1:]
-    yield speedup(f"{work}, `aggregate_train` alone", alone, "Flower's DP", theirs, 10)
-    yield Row(work, seconds(fast), f"Flower's DP: {seconds(flower)}", ratio(flower, fast)[1])
+    return speedup(work, fast, "Flower's DP", flower, at_least)
 
 
 def _all_cores(replies: list[Model]) -> Row:

@@ -13,7 +13,7 @@ MOST = 12
 def run() -> Iterator[Row]:
     with one_core():
         yield _growth("100 M parameters, 10 replies", _by_parameters, 100_000_000)
-        yield _growth("a cohort of 1,000, 250,000 parameters", _by_cohort, 1000)
+        yield _growth("a cohort of 1,000, 400,000 parameters", _by_cohort, 1000)
         yield _growth("1,000 rounds, 10 replies of 8,000 parameters", _by_rounds, 1000)
 
 
@@ -28,7 +28,8 @@ def _by_parameters(size: int) -> Callable[[], float]:
 
 
 def _by_cohort(cohort: int) -> Callable[[], float]:
-    return Server(ours(cohort), cohort, models(cohort, 250_000)).round
+    """At this size both cohorts use the compiled loops and a float64 sum."""
+    return Server(ours(cohort), cohort, models(cohort, 400_000)).round
 
 
 def _by_rounds(rounds: int) -> Callable[[], float]:

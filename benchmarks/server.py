@@ -67,7 +67,6 @@ class Server:
         self.arrays = ArrayRecord(
             {k: Array(np.zeros_like(a.numpy())) for k, a in replies[0].items()}
         )
-        self.aggregating: list[float] = []  # Each round's seconds in `aggregate_train` alone.
         self._strategy, self._cohort, self._round = strategy, cohort, 0
 
     def round(self, clock: Callable[[], float] = time.process_time, stream: bool = False) -> float:
@@ -81,8 +80,7 @@ class Server:
         replies = self.grid.send_and_receive(messages)
         assert len(replies) == self._cohort
         given = iter(replies) if stream else replies
-        self.aggregating.append(timed(lambda: self._aggregate(given), clock))
-        return configuring + self.aggregating[-1]
+        return configuring + timed(lambda: self._aggregate(given), clock)
 
     def _configure(self) -> Iterable[Message]:
         return self._strategy.configure_train(self._round, self.arrays, ConfigRecord(), self.grid)

@@ -2,136 +2,125 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import groupby
 from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fl_dpftrl import checks, kernels
+from fl_dpftrl import checks, kernels, tiling
 from fl_dpftrl.mechanisms.contract import Floats
 from fl_dpftrl.parallel import map_tiles
 
-# Updates are clipped to this much less than the norm, relatively, which pays for all rounding.
-# A norm is off by less than 2⁻³⁴ of itself. Each of n additions rounds a sum of at most n norms by
-# 2⁻⁵³ of it, so rounding moves the sums with and without a node at most n²·2⁻⁵³ norms further
-# apart: half the margin at n = 32,768. In float32 that would be a whole norm at n = 4,096.
-_MARGIN = 2.0**-22
+Model: TypeAlias = Sequence[Floats]
+"""Flat pieces, which make the model when they are laid end to end."""
+
+# The margin for rounding is at least this, which also pays for norms that are taken in float64.
+_LEAST_MARGIN = 2.0**-22
+# A float32 sum of up to this many models needs a margin of about a thousandth.
+_MOST_IN_FLOAT32 = 128
+# With a clipping norm in this range, a float32 sum cannot overflow, and underflow is negligible.
+_FLOAT32_NORMS = (2.0**-30, 2.0**60)
 # More than a norm can lose when squares underflow.
 _UNDERFLOW = 2.0**-500
 # The update of a model up to this size fits the processor's cache.
-_SMALL_MODEL = kernels.TILE
-# Pieces shorter than this, on average, are cheaper to join than to visit one by one.
-_SHORT_PIECE = 1 << 13
-# Smaller models would seldom win back the second that compiling takes.
-_COMPILE_FROM = 1 << 19
-
-
-@dataclass(frozen=True)
-class _Update:
-    """A node's model, cut into `tiles` that lie at `spans`, and the scale that clips it."""
-
-    loops: ModuleType
-    spans: list[slice]
-    tiles: list[Floats]
-    scale: float
+_SMALL_MODEL = 1 << 16
+# From this size, traffic to memory sets the time, and a float32 sum has half as much.
+_LARGE_MODEL = 1 << 19
+# Rounds of fewer values in all would seldom win back the second that compiling takes.
+_COMPILE_FROM = 1 << 25
 
 
 class ClippedSum:
-    """Adds up clip(model − reference), one node's model at a time."""
+    """Adds up clip(model − reference), for at most `most_models` models.
 
-    def __init__(self, reference: Floats, clipping_norm: float) -> None:
+    `most_models` must not depend on who answers, since it sets the precision and the margin.
+    """
+
+    def __init__(self, reference: Floats, clipping_norm: float, most_models: int) -> None:
         self._reference = np.ascontiguousarray(reference)
         self._clipping_norm = checks.real("clipping_norm", clipping_norm, above=0)
-        self._fastest = _fastest_kernels(self._reference)
-        self._total = np.zeros(len(reference))
-        self._waiting: list[_Update] = []
+        self._room = checks.whole("most_models", most_models, at_least=0)
+        size, float32 = len(reference), reference.dtype == np.float32
+        # Chosen by size and type, never by time: the twins may differ in a norm's last digits.
+        self._loops: ModuleType = kernels
+        if float32 and size * most_models >= _COMPILE_FROM and find_spec("numba"):
+            self._loops = import_module("fl_dpftrl.compiled_kernels")
+        self._single = (
+            float32
+            and size >= _LARGE_MODEL
+            and most_models <= _MOST_IN_FLOAT32
+            and _FLOAT32_NORMS[0] <= clipping_norm <= _FLOAT32_NORMS[1]
+        )
+        self.total: Floats = np.zeros(size, np.float32 if self._single else np.float64)
+        """Add the noise in float64 before rounding this any further, so that none is lost."""
+        self.batch_size = 24 if size <= _SMALL_MODEL else 3 if self._single else 2
+        """Models to give `add_all`. With the sum they fill four float32 models, or under 7 MB."""
+        self._margin = _margin(most_models, float(np.finfo(self.total.dtype).epsneg))
 
-    def add(self, pieces: Sequence[Floats], *, kept: bool = False) -> float:
-        """Add the model that `pieces` make when laid end to end, and return its update's norm.
+    def add(self, model: Model) -> float:
+        return self.add_all([model])[0]
 
-        If that norm is not finite, add nothing and return NaN. `kept` says that the caller keeps
-        the model in memory anyway. Read-only pieces may then wait to be added with other models,
-        which is faster and gives the same bits.
+    def add_all(self, models: Sequence[Model]) -> list[float]:
+        """Add `models` in order, and return the norms of their updates.
+
+        Where a norm is not finite, add nothing and return NaN. The bits are those of adding each
+        model alone, which is slower.
         """
-        size = len(self._reference)
-        if sum(map(len, pieces)) != size:
-            raise ValueError(f"A model must have {size:,} values.")
-        if len(pieces) > 1 and (size <= _SMALL_MODEL or size < _SHORT_PIECE * len(pieces)):
-            with np.errstate(invalid="ignore"):  # Widening a signalling NaN raises this flag.
-                pieces = [np.concatenate(pieces)]
-        norm = self._add_whole(pieces[0]) if size <= _SMALL_MODEL else self._add_tiled(pieces, kept)
-        return norm if math.isfinite(norm) else math.nan
-
-    @property
-    def total(self) -> NDArray[np.float64]:
-        """The sum, in float64. Add the noise before rounding it, so that rounding leaks nothing."""
-        self._add_waiting()
-        return self._total
+        size, cuts = len(self._reference), {tuple(map(len, model)) for model in models}
+        if len(cuts) != 1 or sum(lengths := cuts.pop()) != size:
+            raise ValueError(f"Each model must have {size:,} values, all cut alike.")
+        if len(models) > self._room:
+            raise ValueError("These are more models than the sum was made for.")
+        self._room -= len(models)
+        if size <= _SMALL_MODEL and self._loops is kernels:
+            norms = self._add_whole(models)
+        else:
+            norms = self._add_tiled(models, tiling.cut(lengths, self._loops.TILE))
+        return [norm if math.isfinite(norm) else math.nan for norm in norms]
 
     def _scale(self, norm: float) -> float:
-        ratio = self._clipping_norm / (norm * (1 + _MARGIN) + _UNDERFLOW)
+        ratio = self._clipping_norm / (norm * (1 + self._margin) + _UNDERFLOW)
         # A subnormal ratio has too few digits for the margin, so it is rounded down as well.
         return min(1.0, math.nextafter(ratio, 0))
 
-    def _add_whole(self, model: Floats) -> float:
-        update, norm = kernels.measured_update(model, self._reference)
-        if math.isfinite(norm):
-            kernels.add_scaled(update, self._scale(norm), self._total)
-        return norm
+    @np.errstate(all="ignore")
+    def _add_whole(self, models: Sequence[Model]) -> list[float]:
+        norms = []
+        for model in models:
+            update = kernels.widened_update(tiling.join(model), self._reference)
+            norms.append(norm := kernels.norm(update))
+            if math.isfinite(norm):
+                update *= self._scale(norm)
+                self.total += update
+        return norms
 
-    def _add_tiled(self, pieces: Sequence[Floats], kept: bool) -> float:
-        """Do the same without storing the update: one pass measures it, and another adds it."""
-        loops = self._fastest if all(map(_is_plain_float32, pieces)) else kernels
-        spans, tiles = _cut(pieces, loops.TILE)
+    def _add_tiled(self, models: Sequence[Model], tiles: Sequence[tiling.Tile]) -> list[float]:
+        """Do the same without storing the updates: one pass measures, and another adds."""
 
-        def tile_norm(i: int) -> float:
-            return float(loops.update_norm(tiles[i], self._reference[spans[i]]))
+        def measure(tile: tiling.Tile) -> Any:
+            parts, reference = [tile.of(model) for model in models], self._reference[tile.span]
+            return self._loops.update_norms(parts, reference, rough=self._single)
 
-        norm = math.hypot(*map_tiles(tile_norm, range(len(tiles))))
-        if math.isfinite(norm):
-            self._waiting.append(_Update(loops, spans, tiles, self._scale(norm)))
-        may_wait = kept and not any(piece.flags.writeable for piece in pieces)
-        if not may_wait or len(self._waiting) == kernels.GROUP:
-            self._add_waiting()
-        return norm
+        norms = [math.hypot(*parts) for parts in zip(*map_tiles(measure, tiles), strict=True)]
+        usable = [model for model, norm in zip(models, norms, strict=True) if math.isfinite(norm)]
+        scales = [self._scale(norm) for norm in norms if math.isfinite(norm)]
 
-    def _add_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for _, alike in groupby(waiting, lambda update: (update.loops, update.spans)):
-            self._add_together(list(alike))
+        def add(tile: tiling.Tile) -> None:
+            parts, reference = [tile.of(model) for model in usable], self._reference[tile.span]
+            self._loops.add_updates(parts, scales, reference, self.total[tile.span])
 
-    def _add_together(self, updates: list[_Update]) -> None:
-        loops, spans = updates[0].loops, updates[0].spans
-        scales = [update.scale for update in updates]
-
-        def add_tile(i: int) -> None:
-            tiles = [update.tiles[i] for update in updates]
-            loops.add_updates(tiles, scales, self._reference[spans[i]], self._total[spans[i]])
-
-        map_tiles(add_tile, range(len(spans)))
+        if usable:
+            map_tiles(add, tiles)
+        return norms
 
 
-def _cut(pieces: Sequence[Floats], width: int) -> tuple[list[slice], list[Floats]]:
-    spans, tiles, start = [], [], 0
-    for piece in pieces:
-        for first in range(0, len(piece), width):
-            tile = piece[first : first + width]
-            tiles.append(tile)
-            spans.append(slice(start, start + len(tile)))
-            start += len(tile)
-    return spans, tiles
+def _margin(models: int, roundoff: float) -> float:
+    """How much shorter than the clipping norm an update must be, relatively, to pay for rounding.
 
-
-def _is_plain_float32(values: Floats) -> bool:
-    return values.dtype == np.float32 and values.flags.c_contiguous
-
-
-def _fastest_kernels(reference: Floats) -> ModuleType:
-    """Choose by size and type, never by time: the twins may differ in a norm's last digits."""
-    if len(reference) >= _COMPILE_FROM and _is_plain_float32(reference) and find_spec("numba"):
-        return import_module("fl_dpftrl.compiled_kernels")
-    return kernels
+    The kth addition rounds a sum of at most k norms by `roundoff` of it. Over n additions, the sums
+    with and without a node therefore drift apart by under n²·roundoff norms. That node's own norm,
+    scale and product are off by under BLOCK·roundoff. The factor covers errors of errors.
+    """
+    return max(_LEAST_MARGIN, 1.01 * (models**2 + kernels.BLOCK) * roundoff + 2.0**-32)

@@ -1,58 +1,97 @@
-"""The twin of `kernels` for float32 models, compiled by Numba when this module is imported."""
+"""The twin of `kernels` for a float32 reference. Numba compiles each loop when it is first needed.
+
+The loops read three models side by side. Memory serves several streams faster than one, and the
+reference and the total are fetched once for all of them.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
-from numba.types import Array, UniTuple, float32, float64
-from numpy.typing import NDArray
+from numba.types import Array, UniTuple, float32, intp
 
-from fl_dpftrl.kernels import GROUP
+from fl_dpftrl import kernels
+from fl_dpftrl.mechanisms.contract import Doubles, Floats
 
-TILE = 1 << 18
-
-Singles: TypeAlias = NDArray[np.float32]
-Doubles: TypeAlias = NDArray[np.float64]
-
-
-def add_updates(
-    models: Sequence[Singles], scales: Sequence[float], reference: Singles, total: Doubles
-) -> None:
-    if len(models) == GROUP:
-        _add(tuple(models), tuple(scales), reference, total)
-    else:
-        for model, scale in zip(models, scales, strict=True):
-            _add((model,), (scale,), reference, total)
-
-
-def _add_loop(
-    models: tuple[Singles, ...], scales: tuple[float, ...], reference: Singles, total: Doubles
-) -> None:
-    for i in range(len(total)):
-        value = total[i]
-        for k in range(len(models)):
-            value += scales[k] * np.float64(models[k][i] - reference[i])
-        total[i] = value
-
-
-def _norm_loop(model: Singles, reference: Singles) -> float:
-    squares = 0.0
-    for i in range(len(model)):
-        update = np.float64(model[i] - reference[i])
-        squares += update * update
-    return math.sqrt(squares)
-
+TILE = 1 << 19
+_STREAMS = 3
+_TURN = kernels.BLOCK // 2
 
 # A view of a reply's bytes is read-only, and its sender chose where it starts.
 _VALUES = Array(float32, 1, "C", readonly=True, aligned=False)
+_MODELS = UniTuple(_VALUES, _STREAMS)
 
-_add = numba.njit(
-    [(UniTuple(_VALUES, n), UniTuple(float64, n), _VALUES, float64[::1]) for n in (1, GROUP)],
-    nogil=True,
-)(_add_loop)
 
-# The squares may be added in any order, so that the loop is vectorised. The other flags of fastmath
-# would let the compiler assume that no value is NaN or infinite.
-update_norm = numba.njit((_VALUES, _VALUES), nogil=True, fastmath={"reassoc"})(_norm_loop)
+def update_norms(models: Sequence[Floats], reference: Floats, *, rough: bool) -> list[float]:
+    if not all(map(_is_plain, models)):
+        if len(models) == 1:
+            return kernels.update_norms(models, reference, rough=rough)
+        return [update_norms([model], reference, rough=rough)[0] for model in models]
+    loop, norms = _norms_loop(np.float32 if rough else np.float64), []
+    for streams, count in _side_by_side(models):
+        norms += loop(streams, count, reference).tolist()
+    if rough and math.inf in norms:  # Perhaps only the squares overflowed.
+        exact = update_norms(models, reference, rough=False)
+        return [exact[k] if norm == math.inf else norm for k, norm in enumerate(norms)]
+    return norms
+
+
+def add_updates(
+    models: Sequence[Floats], scales: Sequence[float], reference: Floats, total: Floats
+) -> None:
+    if not all(map(_is_plain, models)) or min(scales) < kernels.LEAST_SINGLE:
+        kernels.add_updates(models, scales, reference, total)  # The twins add the same bits.
+        return
+    loop, padded = _add_loop(total.dtype), np.array([*scales, 0, 0], total.dtype)
+    for i, (streams, _) in enumerate(_side_by_side(models)):
+        loop(streams, padded[_STREAMS * i : _STREAMS * (i + 1)], reference, total)
+
+
+def _is_plain(model: Floats) -> bool:
+    return model.dtype == np.float32 and model.flags.c_contiguous
+
+
+def _side_by_side(models: Sequence[Floats]) -> Iterator[tuple[tuple[Floats, ...], int]]:
+    """Groups of three, and how many of them count. Repeats fill up the last."""
+    for start in range(0, len(models), _STREAMS):
+        group = tuple(models[start : start + _STREAMS])
+        yield (group * _STREAMS)[:_STREAMS], len(group)
+
+
+@cache
+def _norms_loop(kind: type[np.floating[Any]]) -> Callable[..., Doubles]:
+    def loop(models: tuple[Floats, ...], count: int, reference: Floats) -> Doubles:
+        # The models take turns in one loop, so that each is rounded alike in any company.
+        squares = np.zeros(count)
+        for start in range(0, len(reference), _TURN):
+            stop = min(start + _TURN, len(reference))
+            for k in range(count):
+                model, part = models[k], kind(0)
+                for i in range(np.uint64(start), np.uint64(stop)):  # Unsigned needs no wrapping.
+                    update = kind(model[i] - reference[i])
+                    part += update * update
+                squares[k] += part
+        return np.sqrt(squares)
+
+    # The squares may be added in any order, so that the loop is vectorised. The other flags of
+    # fastmath would let the compiler assume that no value is NaN or infinite.
+    compiled: Callable[..., Doubles]
+    compiled = numba.njit((_MODELS, intp, _VALUES), nogil=True, fastmath={"reassoc"})(loop)
+    return compiled
+
+
+@cache
+def _add_loop(dtype: np.dtype[Any]) -> Callable[..., None]:
+    def loop(models: tuple[Floats, ...], scales: Floats, reference: Floats, total: Floats) -> None:
+        first, second, third = scales
+        for i in range(len(total)):
+            value = total[i] + first * (models[0][i] - reference[i])
+            value += second * (models[1][i] - reference[i])
+            total[i] = value + third * (models[2][i] - reference[i])
+
+    vector = numba.from_dtype(dtype)[::1]
+    compiled: Callable[..., None] = numba.njit((_MODELS, vector, _VALUES, vector), nogil=True)(loop)
+    return compiled

@@ -1,16 +1,24 @@
 """A mechanism's correlated noise, one round at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fl_dpftrl import randomness
-from fl_dpftrl.mechanisms.contract import Floats, Mechanism
+from fl_dpftrl.mechanisms.contract import Doubles, Floats, Mechanism
 from fl_dpftrl.parallel import map_tiles
+
+UseTile: TypeAlias = Callable[[slice, Doubles], None]
+"""Takes a span and its noisy values, which it may overwrite. Threads call it side by side."""
 
 # Coordinates to a tile: few enough that a draw and its buffers stay in the processor's cache.
 _TILE = 1 << 15
+# Runs of fewer values in all would seldom win back the time that compiling takes.
+_COMPILE_FROM = 1 << 27
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +60,12 @@ class NoiseStream:
             raise ValueError("The noise state belongs to another mechanism or another model.")
         self._mechanism = mechanism
         self._seed = seed
+        # A draw that is made again must have the same digits, also after a move to another install.
+        self._fast = (
+            not mechanism.lookback
+            and size * mechanism.rounds >= _COMPILE_FROM
+            and find_spec("numba") is not None
+        )
         self._state: NoiseState | None = state
 
     @property
@@ -63,8 +77,14 @@ class NoiseStream:
             )
         return self._state
 
-    def add_to(self, total: Floats, scale: float) -> None:
-        """Add `scale` times the next round's noise to `total`."""
+    def added_to(self, total: Floats, scale: float) -> Doubles:
+        """Return `total` plus `scale` times the next round's noise."""
+        noisy = np.empty(len(total))
+        self.add_by_tile(total, scale, noisy.__setitem__)
+        return noisy
+
+    def add_by_tile(self, total: Floats, scale: float, use: UseTile) -> None:
+        """Hand the same to `use` tile by tile. The sum is float64, so that no noise is lost."""
         mechanism, state = self._mechanism, self.state
         t, buffers, size = state.round, state.buffers, state.buffers.shape[1]
         if t >= mechanism.rounds:
@@ -80,10 +100,15 @@ class NoiseStream:
                 if not 0 <= t - round < len(keys):
                     raise LookupError(f"Round {t} has no key for the draws of round {round}.")
                 key = randomness.derive(keys[round - t - 1], "draw", index)
-                return randomness.normal(key, stop - start, buffers.dtype, start=start)
+                return randomness.normal(
+                    key, stop - start, buffers.dtype, start=start, fast=self._fast
+                )
 
             noise = mechanism.step(t, draw, buffers[:, start:stop])
-            total[start:stop] += np.multiply(noise, scale, dtype=total.dtype)
+            noisy = noise.astype(np.float64)
+            noisy *= scale
+            noisy += total[start:stop]
+            use(slice(start, stop), noisy)
 
         # Buffers that are advanced only in part would give later rounds the wrong noise.
         self._state = None

@@ -9,14 +9,11 @@ import numpy as np
 
 from fl_dpftrl import checks
 from fl_dpftrl.mechanisms.contract import Floats
-from fl_dpftrl.parallel import map_tiles
 
 LearningRate: TypeAlias = float | Iterable[float] | Callable[[int], float]
 
 # The defaults of Flower's FedAvgM, FedAdam, FedYogi and FedAdagrad.
 _DEFAULT_RATES = {"sgd": 1.0, "adam": 0.1, "yogi": 0.01, "adagrad": 0.1}
-# Coordinates to a tile: a step then makes no array of the model's size.
-_TILE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -36,15 +33,7 @@ class Optimizer:
 
     def step(self, server_round: int, weights: Floats, moments: Floats, mean: Floats) -> None:
         """Advance `weights` and `moments` in place. `mean` may be overwritten."""
-
-        def step_tile(start: int) -> None:
-            tile = slice(start, start + _TILE)
-            part = mean[tile].astype(weights.dtype, copy=False)
-            self._step(server_round, weights[tile], moments[:, tile], part)
-
-        map_tiles(step_tile, range(0, len(weights), _TILE))
-
-    def _step(self, server_round: int, weights: Floats, moments: Floats, mean: Floats) -> None:
+        mean = mean.astype(weights.dtype, copy=False)
         rate = self.learning_rates[server_round - 1]
         if self.name != "sgd":
             self._track_squares(moments[-1], np.square(mean))

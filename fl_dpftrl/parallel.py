@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 # The work is bound by memory, which a few cores saturate.
 _MOST_THREADS = 4
 # A thread with fewer tiles costs more to wake than it saves.
-_FEWEST_TILES = 4
+_FEWEST_TILES = 2
 
 
 def map_tiles(work: Callable[[Tile], Result], tiles: Sequence[Tile]) -> list[Result]:

@@ -8,6 +8,7 @@ import hashlib
 import hmac
 import math
 import secrets
+from importlib import import_module
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -46,21 +47,33 @@ def uniform(key: bytes, size: int) -> NDArray[np.float64]:
     return (keystream(key, size) >> 11) * 2.0**-53
 
 
-def normal(key: bytes, size: int, dtype: DTypeLike = np.float64, *, start: int = 0) -> Floats:
+def normal(
+    key: bytes, size: int, dtype: DTypeLike = np.float64, *, start: int = 0, fast: bool = False
+) -> Floats:
     """Return values `start` to `start + size` of the key's endless standard normal sequence.
 
-    Block i of the keystream makes values 2i and 2i + 1 by the Box-Muller transform, with one word
-    for the radius and one for the angle.
+    Block i of the keystream makes values 2i and 2i + 1. `fast` needs Numba, and changes the last
+    digits of float32 values.
     """
     first_block, skipped = divmod(start, 2)
     words = keystream(key, 2 * ((skipped + size + 1) // 2), first_block)
+    values: Floats
+    if fast and np.dtype(dtype) == np.float32:
+        values = import_module("fl_dpftrl.compiled_normal").box_muller(words)
+    else:
+        values = box_muller(words, dtype)
+    return values[skipped : skipped + size]
+
+
+def box_muller(words: NDArray[np.uint64], dtype: DTypeLike) -> Floats:
+    """Return two normal values for each two words: one for the radius, then one for the angle."""
     radius = np.sqrt(-2 * _log_uniform(words[0::2]).astype(dtype, copy=False))
     angle = words[1::2].view("<i8").astype(dtype)
     angle *= math.pi * 2.0**-63
     values: Floats = np.empty(len(words), dtype)
     np.multiply(radius, np.cos(angle), out=values[0::2])
     np.multiply(radius, np.sin(angle), out=values[1::2])
-    return values[skipped : skipped + size]
+    return values
 
 
 def laplace(key: bytes, size: int) -> NDArray[np.float64]:

@@ -126,12 +126,11 @@ class Sampled(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord | None]:
-        updates = ClippedSum(self._weights, self._clipping_norm)
+        updates = ClippedSum(self._weights, self._clipping_norm, len(self._roster))
         for reply in replies:
             if reply.has_content():
                 updates.add([weights_of(reply.content.array_records["arrays"])])
-        total = updates.total
-        self._noise.add_to(total, self._sampling.noise_multiplier * self._clipping_norm)
-        mean = (total / self._expected_cohort).astype(np.float32)
+        scale = self._sampling.noise_multiplier * self._clipping_norm
+        mean = self._noise.added_to(updates.total, scale) / self._expected_cohort
         self._optimizer.step(server_round, self._weights, self._moments, mean)
         return as_record(self._weights), None

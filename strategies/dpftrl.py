@@ -1,7 +1,7 @@
 """DP-FTRL as a strategy of Flower's message API."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -13,6 +13,7 @@ from fl_dpftrl.strategies.client_metrics import MetricMeans
 from fl_dpftrl.strategies.layout import UnusableReplyError
 from fl_dpftrl.strategies.messages import Batch, arrays_of, connected_nodes, exchange, metrics_of
 from fl_dpftrl.strategies.monitor import log
+from fl_dpftrl.strategies.round import Metrics, Reply
 
 
 class DPFTRL(PrivateStrategy, Strategy):
@@ -82,27 +83,18 @@ class DPFTRL(PrivateStrategy, Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord | None]:
-        """Fold in the replies one at a time, and release the round, whoever answered."""
+        """Fold in the replies as they come, and release the round, whoever answered."""
         taken = self._run.take(server_round)
         batch, self._training = self._training, None
         if batch is None:
             raise RuntimeError(f"Round {server_round} is not open: configure_train failed.")
-        uncovered, kept = MetricMeans(), isinstance(replies, Sequence)
-        needs_metrics = self._settings.release_client_metrics or self._settings.extras.shares.size
-        for reply in replies:
-            node_id = reply.metadata.src_node_id
-            if not batch.claim(reply):
-                reason = reply.error.reason if reply.has_error() else "a repeat, or not asked for"
-                self._monitor.unusable(node_id, str(reason))
-                continue
-            try:
-                arrays, metrics = arrays_of(reply), metrics_of(reply) if needs_metrics else {}
-                taken.add(arrays, metrics, kept=kept)
-            except UnusableReplyError as error:
-                self._monitor.unusable(node_id, str(error))
-                continue
+        uncovered = MetricMeans()
+
+        def usable(_: int, metrics: Metrics) -> None:
             if self._settings.release_client_metrics:
                 uncovered.add(metrics)
+
+        taken.add(self._answers(batch, replies), usable, self._monitor.unusable)
         state = self._run.release(taken)
         self._monitor.released(taken)
         means = uncovered.means() | state.metrics.get(server_round, {})
@@ -125,7 +117,7 @@ class DPFTRL(PrivateStrategy, Strategy):
         batch, self._evaluation = self._evaluation, None
         uncovered = MetricMeans()
         for reply in replies:
-            if batch and batch.claim(reply) and reply.has_content():
+            if batch and batch.claim(reply.metadata) and reply.has_content():
                 uncovered.add(metrics_of(reply))
         return _record(uncovered.means())
 
@@ -181,6 +173,22 @@ class DPFTRL(PrivateStrategy, Strategy):
             return result
         finally:
             self._run.detach()
+
+    def _answers(self, batch: Batch, replies: Iterable[Message]) -> Iterator[Reply]:
+        """The first reply to each message of `batch`, if it holds arrays."""
+        needs_metrics = self._settings.release_client_metrics or self._settings.extras.shares.size
+        for reply in replies:
+            node_id = (metadata := reply.metadata).src_node_id
+            if not batch.claim(metadata):
+                reason = reply.error.reason if reply.has_error() else "a repeat, or not asked for"
+                self._monitor.unusable(node_id, str(reason))
+                continue
+            try:
+                arrays = arrays_of(reply)
+            except UnusableReplyError as error:
+                self._monitor.unusable(node_id, str(error))
+                continue
+            yield node_id, arrays, metrics_of(reply) if needs_metrics else {}
 
     def _content(self, arrays: ArrayRecord, config: ConfigRecord) -> RecordDict:
         return RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})

@@ -22,7 +22,6 @@ from flwr.server.strategy import Strategy
 from fl_dpftrl.plan import Plan
 from fl_dpftrl.strategies.base import PrivateStrategy
 from fl_dpftrl.strategies.client_metrics import MetricMeans
-from fl_dpftrl.strategies.layout import UnusableReplyError
 from fl_dpftrl.strategies.legacy_types import (
     identities_of,
     model_of,
@@ -142,19 +141,17 @@ class LegacyDPFTRL(PrivateStrategy, Strategy):
         """Fold in one result for each chosen client, and release the round, whoever answered."""
         taken = self._run.take(server_round)
         _refuse_a_secure_mean(results)
-        awaited, reports = set(taken.cohort.values()), []
+        asked, answers = set(taken.cohort.values()), dict[int, FitRes]()
         for proxy, result in results:
             node_id = node_id_of(proxy)
-            if node_id not in awaited:
+            if node_id in asked and node_id not in answers:
+                answers[node_id] = result
+            else:
                 self._monitor.unusable(node_id, "a repeat, or not asked for")
-                continue
-            awaited.remove(node_id)
-            try:
-                taken.add(unparsed(result.parameters), result.metrics, kept=True)
-            except UnusableReplyError as error:
-                self._monitor.unusable(node_id, str(error))
-                continue
-            reports.append((result.num_examples, result.metrics))
+        usable: dict[int, object] = {}
+        replies = ((node, unparsed(r.parameters), r.metrics) for node, r in answers.items())
+        taken.add(replies, usable.__setitem__, self._monitor.unusable)
+        reports = [(answers[node].num_examples, answers[node].metrics) for node in usable]
         for failure in failures:
             if isinstance(failure, tuple):
                 self._monitor.unusable(node_id_of(failure[0]), failure[1].status.message)

@@ -5,9 +5,9 @@ import math
 import secrets
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
-from flwr.app import ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Error, Message, Metadata, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fl_dpftrl.strategies.layout import UnusableReplyError
@@ -26,24 +26,25 @@ class Batch:
     """One message for each node, marked so that replies to an earlier attempt do not match."""
 
     def __init__(
-        self, server_round: int, content: RecordDict, node_ids: Iterable[int], message_type: str
+        self, server_round: int, content: RecordDict, node_ids: Collection[int], message_type: str
     ) -> None:
         group_id = f"{server_round}-{secrets.token_hex(8)}"  # A SuperNode logs it as the round.
         self.messages = [
             Message(content, node_id, message_type, group_id=group_id) for node_id in node_ids
         ]
-        self._awaited = {m.metadata.dst_node_id: m.metadata for m in self.messages}
+        self._group_id = group_id
+        self._awaited = dict(zip(node_ids, self.messages, strict=True))
 
-    def claim(self, reply: Message) -> bool:
+    def claim(self, reply: Metadata) -> bool:
         """True for the first reply to each message, and for nothing else."""
-        metadata = reply.metadata
-        sent = self._awaited.get(metadata.src_node_id)
-        if sent is None or metadata.group_id != sent.group_id:
+        node_id = reply.src_node_id
+        sent = self._awaited.get(node_id)
+        if sent is None or reply.group_id != self._group_id:
             return False
         # The grid stamps the id when it pushes the message, unless it pushes a copy.
-        if sent.message_id and metadata.reply_to_message_id != sent.message_id:
+        if (message_id := sent.metadata.message_id) and reply.reply_to_message_id != message_id:
             return False
-        del self._awaited[metadata.src_node_id]
+        del self._awaited[node_id]
         return True
 
 

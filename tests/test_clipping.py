@@ -2,8 +2,8 @@ import math
 import os
 import subprocess
 import sys
-import weakref
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,26 +14,41 @@ from hypothesis.extra.numpy import arrays
 from fl_dpftrl import clipping, compiled_kernels, kernels, parallel
 from fl_dpftrl.clipping import ClippedSum
 
+PATHS = ["whole", "tiled", "compiled", "tiled in float32", "compiled in float32"]
 
-@pytest.fixture(params=["whole", "tiled", "compiled"])
+
+@pytest.fixture(params=PATHS)
 def path(request, monkeypatch):
     """Send float32 models of any size down one path."""
-    monkeypatch.setattr(clipping, "_SMALL_MODEL", math.inf if request.param == "whole" else 0)
-    monkeypatch.setattr(clipping, "_COMPILE_FROM", 0 if request.param == "compiled" else math.inf)
-    loops = clipping._fastest_kernels(np.zeros(1, np.float32))
-    assert loops is (compiled_kernels if request.param == "compiled" else kernels)
-    return loops
+    name = request.param
+    monkeypatch.setattr(clipping, "_SMALL_MODEL", math.inf if name == "whole" else 0)
+    monkeypatch.setattr(clipping, "_COMPILE_FROM", 0 if "compiled" in name else math.inf)
+    monkeypatch.setattr(clipping, "_LARGE_MODEL", 0 if "float32" in name else math.inf)
+    probe = ClippedSum(np.zeros(1, np.float32), 1.0, 1)
+    assert probe._loops is (compiled_kernels if "compiled" in name else kernels)
+    assert probe.total.dtype == (np.float32 if "float32" in name else np.float64)
+    # How far inside the norm the update of a lone node may end, relatively.
+    slack = 2e-5 if "float32" in name else 4e-7
+    return SimpleNamespace(loops=probe._loops, slack=slack, dtype=probe.total.dtype)
 
 
 def values(size, seed=0, dtype=np.float32):
     return np.random.default_rng(seed).standard_normal(size).astype(dtype)
 
 
-def summed(reference, norm, models):
-    clipped = ClippedSum(reference, norm)
+def summed(reference, norm, models, most_models=None):
+    clipped = ClippedSum(reference, norm, most_models or len(models))
     for model in models:
         clipped.add([model])
     return clipped.total
+
+
+def moved_by(node, others):
+    with_node, without = (
+        float(summed(0 * node, 1.0, models, len(others) + 1)[0])
+        for models in ([node, *others], others)
+    )
+    return with_node - without
 
 
 def exact_squared_norm(vector):
@@ -46,9 +61,9 @@ def python(code, **variables):
 
 
 def test_an_update_is_clipped_jointly_and_keeps_its_direction(path):
-    clipped = ClippedSum(np.float32([1, 1, 1]), 2.5)
+    clipped = ClippedSum(np.float32([1, 1, 1]), 2.5, 1)
     assert clipped.add([np.float32([4]), np.float32([]), np.float32([1, -3])]) == 5
-    assert clipped.total == pytest.approx([1.5, 0, -2])
+    assert clipped.total == pytest.approx([1.5, 0, -2], rel=path.slack)
 
 
 def test_short_and_zero_updates_are_added_as_they_are(path):
@@ -62,7 +77,7 @@ def test_short_and_zero_updates_are_added_as_they_are(path):
     data=st.data(),
     model_type=st.sampled_from([np.float16, np.float32, np.float64]),
     reference_type=st.sampled_from([np.float32, np.float64]),
-    norm=st.floats(1e-300, 1e300),
+    norm=st.floats(1e-300, 1e300) | st.floats(2.0**-30, 2.0**60),
 )
 def test_no_model_adds_more_than_the_norm_in_exact_arithmetic(
     path, data, model_type, reference_type, norm
@@ -79,6 +94,9 @@ def test_no_model_adds_more_than_the_norm_in_exact_arithmetic(
         (np.float16, 6e4, 1.0),
         (np.float16, 6e-8, 1e-9),
         (np.float32, 1.0, 0.1),
+        (np.float32, 1e30, 1.0),
+        (np.float32, 3e38, 1e-5),
+        (np.float32, 1e-9, 2.0**-30),
         (np.float32, 3e38, 1e-30),
         (np.float32, 1e-30, 1e-31),
         (np.float32, 3e-45, 1e-46),
@@ -92,7 +110,7 @@ def test_huge_and_tiny_updates_end_just_inside_the_norm(path, dtype, magnitude, 
     for seed in range(10):
         model = (np.random.default_rng(seed).uniform(-1, 1, 100) * magnitude).astype(dtype)
         total = summed(np.zeros(100, np.float32), norm, [model])
-        assert 1 - 1e-6 < exact_squared_norm(total) / Fraction(norm) ** 2 <= 1
+        assert 1 - 2 * path.slack < exact_squared_norm(total) / Fraction(norm) ** 2 <= 1
 
 
 @pytest.mark.parametrize(("magnitude", "norm"), [(1e-170, 1e-171), (1e300, 4e-24), (1e300, 8e-24)])
@@ -101,24 +119,76 @@ def test_the_bound_holds_when_the_squares_or_the_scale_underflow(path, magnitude
     assert exact_squared_norm(total) <= Fraction(norm) ** 2
 
 
+@pytest.mark.parametrize("large", [1, 64, 1024])
+def test_many_small_values_count_after_a_few_large_ones(path, large):
+    # In float32, adding the square of a small value to that of a large one changes nothing.
+    model = np.full(2**17, 2.0**-12.1, np.float32)
+    model[:large] = 1
+    total = summed(np.zeros_like(model), 0.5, [model])
+    assert 1 - 2 * path.slack < np.linalg.norm(total.astype(float)) / 0.5 <= 1
+
+
 def test_a_small_update_to_large_weights_is_measured_exactly(path):
     reference = np.full(1024, 2.0**23, np.float32)
-    assert ClippedSum(reference, 1.0).add([reference + 1]) == 32
+    assert ClippedSum(reference, 1.0, 1).add([reference + 1]) == 32
 
 
 def test_one_node_moves_a_sum_of_thousands_by_no_more_than_the_norm(path):
     # float32 would round each small update up from 4,096 and down from 4,095, and give 1.49.
     one, small = np.float32([1]), np.float32([1.25 * 2.0**-12])
     others = [one] * 4095 + [small] * 2000
-    with_node, without = (summed(0 * one, 1.0, nodes)[0] for nodes in ([one, *others], others))
-    assert 1 - 1e-6 < with_node - without <= 1
+    assert 1 - 1e-6 < moved_by(one, others) <= 1
+
+
+@pytest.mark.parametrize("half", [2, 8, 32, 64])
+def test_the_margin_pays_for_the_rounding_of_a_float32_sum(path, half):
+    # The node lifts the sum past a power of two, from where each small update is rounded up.
+    large, small = np.float32([1 - 0.5 / half]), np.float32([1.25 * half * 2.0**-24])
+    others = [large] * half + [small] * (half - 1)
+    assert 0.998 < moved_by(np.float32([2]), others) <= 1
+
+
+@pytest.mark.parametrize("norm", [2.0**-30, 2.0**60, 3e38])
+def test_a_full_cohort_at_the_norm_neither_overflows_nor_underflows(path, norm):
+    total = summed(np.zeros(1, np.float32), norm, [np.float32([norm])] * 128)
+    assert 0.998 < float(total[0]) / (128 * norm) <= 1
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "norm", "most_models", "expected"),
+    [
+        (2**19, np.float32, 1.0, 128, np.float32),
+        (2**19, np.float32, 1.0, 129, np.float64),
+        (2**19 - 1, np.float32, 1.0, 2, np.float64),
+        (2**19, np.float64, 1.0, 2, np.float64),
+        (2**19, np.float32, 1e-10, 2, np.float64),
+        (2**19, np.float32, 1e19, 2, np.float64),
+    ],
+)
+def test_only_a_small_cohort_of_large_models_is_summed_in_float32(
+    size, dtype, norm, most_models, expected
+):
+    assert ClippedSum(np.zeros(size, dtype), norm, most_models).total.dtype == expected
+
+
+def test_the_margin_grows_with_a_huge_cohort():
+    (total,) = summed(np.zeros(1), 1.0, [np.array([2.0])], most_models=10**6)
+    assert 1 - total == pytest.approx(10**12 * 2.0**-53, rel=0.02)
+
+
+def test_more_models_than_the_margin_pays_for_are_refused(path):
+    clipped, model = ClippedSum(np.zeros(1, np.float32), 1.0, 3), [np.float32([0.5])]
+    clipped.add_all([model, model])
+    with pytest.raises(ValueError, match="more models"):
+        clipped.add_all([model, model])
+    assert clipped.total == [1]
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("where", [0, 300_000, -1])
 def test_a_model_that_is_not_finite_adds_nothing(path, bad, where):
     model = np.ones(600_001, np.float32)
-    clipped = ClippedSum(np.zeros_like(model), 1.0)
+    clipped = ClippedSum(np.zeros_like(model), 1.0, 1)
     model[where] = bad
     assert math.isnan(clipped.add([model]))
     assert not clipped.total.any()
@@ -128,9 +198,9 @@ def test_a_model_that_is_not_finite_adds_nothing(path, bad, where):
 def test_the_sum_does_not_depend_on_how_a_model_is_cut(path, cuts):
     reference, model = values(600_001, 1), values(600_001, 2)
     update = model.astype(float) - reference
-    clipped = ClippedSum(reference, 3.0)
+    clipped = ClippedSum(reference, 3.0, 1)
     assert clipped.add(np.split(model, list(cuts))) == pytest.approx(np.linalg.norm(update))
-    np.testing.assert_allclose(clipped.total, 3 * update / np.linalg.norm(update), rtol=1e-6)
+    np.testing.assert_allclose(clipped.total, 3 * update / np.linalg.norm(update), 2 * path.slack)
 
 
 def test_read_only_unaligned_and_strided_pieces_are_read_and_left_alone(path):
@@ -141,53 +211,41 @@ def test_read_only_unaligned_and_strided_pieces_are_read_and_left_alone(path):
         assert np.array_equal(piece, model)
 
 
-def read_only(array):
-    return np.frombuffer(array.tobytes(), array.dtype)
+@pytest.mark.parametrize("batch", [2, 3, 4, 24])
+def test_what_is_added_for_a_node_does_not_depend_on_its_company(path, batch):
+    """Otherwise a node could move the sum by changing how the others' updates are rounded."""
+    size = 30_001
+    models = [values(size, seed) for seed in range(30)]
+    models[4] = np.repeat(models[4], 2)[::2]
+    models[7] = models[7] * np.float32(1e30)
+    models[9] = values(size, dtype=np.float64)
+    models[12] = values(size, dtype=np.float16)
+    models[20] = np.full(size, np.nan, np.float32)
+    models[24] = np.full(size, np.inf, np.float32)
+    models = [np.split(model, [10, 20, 10_000]) for model in models]
+    alone, together = (ClippedSum(values(size, 99), 1.0, 30) for _ in range(2))
+    norms = [n for i in range(0, 30, batch) for n in together.add_all(models[i : i + batch])]
+    np.testing.assert_array_equal(norms, [alone.add(model) for model in models])
+    assert np.flatnonzero(np.isnan(norms)).tolist() == [20, 24]
+    assert together.total.tobytes() == alone.total.tobytes()
 
 
-def test_kept_models_give_the_same_bits_as_models_added_at_once(path):
-    models = [[read_only(values(30_000, seed))] for seed in range(30)]
-    models[9] = np.split(models[9][0], [10_000])
-    models[12] = [read_only(values(30_000, dtype=np.float16))]
-    models[20] = [read_only(np.full(30_000, np.nan, np.float32))]
-    sums = {kept: ClippedSum(values(30_000, 99), 1.0) for kept in (False, True)}
-    for kept, clipped in sums.items():
-        for model in models:
-            clipped.add(model, kept=kept)
-    assert sums[True].total.tobytes() == sums[False].total.tobytes()
-
-
-def test_a_kept_model_cannot_grow_after_it_was_measured(path):
-    clipped, model = ClippedSum(np.zeros(1), 1.0), np.array([0.5])
-    clipped.add([model], kept=True)
-    model[0] = 100
-    assert clipped.total == [0.5]
-
-
-@pytest.mark.parametrize(("kept", "most"), [(False, 0), (True, 7)])
-def test_models_are_let_go(path, kept, most):
-    clipped, seen = ClippedSum(np.zeros(4, np.float32), 1.0), []
-    for _ in range(40):
-        model = read_only(values(4))
-        seen.append(weakref.ref(model))
-        clipped.add([model], kept=kept)
-        del model
-        assert sum(reference() is not None for reference in seen) <= most
-
-
-def test_the_twins_agree():
-    model, reference = values(100_003, 1), values(100_003, 2)
+@pytest.mark.parametrize("count", [1, 2, 3, 7])
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-6), (np.float64, 1e-13)])
+def test_the_twins_agree(count, dtype, error):
+    models, reference = [values(100_003, seed) for seed in range(count)], values(100_003, 99)
+    scales = np.linspace(0.3, 0.9, count).tolist()
     norms, totals = [], []
     for loops in (kernels, compiled_kernels):
-        norms.append(loops.update_norm(model, reference))
-        totals.append(np.ones(len(model)))
-        loops.add_updates([model], [0.3], reference, totals[-1])
-    assert norms[0] == pytest.approx(norms[1], rel=1e-13)
+        norms.append(loops.update_norms(models, reference, rough=dtype == np.float32))
+        totals.append(np.ones(len(reference), dtype))
+        loops.add_updates(models, scales, reference, totals[-1])
+    assert norms[0] == pytest.approx(norms[1], rel=error)
     assert np.array_equal(*totals)
 
 
 def test_the_sum_does_not_depend_on_the_number_of_threads(path, monkeypatch):
-    monkeypatch.setattr(path, "TILE", 1000)
+    monkeypatch.setattr(path.loops, "TILE", 1000)
     results = set()
     for cores in (1, 2, 3):
         monkeypatch.setattr(parallel, "usable_cores", lambda cores=cores: cores)
@@ -200,7 +258,7 @@ def test_norms_do_not_depend_on_the_threads_of_blas_and_small_models_do_not_load
 import sys, numpy as np
 from fl_dpftrl.clipping import ClippedSum
 models = np.random.default_rng(0).standard_normal((20, 30_000), np.float32)
-print([ClippedSum(models[0], 1.0).add([model]) for model in models])
+print([ClippedSum(models[0], 1.0, 20).add([model]) for model in models])
 assert "numba" not in sys.modules
 """
     assert python(code, OPENBLAS_NUM_THREADS="1") == python(code, OPENBLAS_NUM_THREADS="2")
@@ -210,16 +268,21 @@ def test_a_large_model_is_clipped_without_numba(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
     monkeypatch.delitem(sys.modules, "fl_dpftrl.compiled_kernels")
     model = np.ones(2**20, np.float32)
-    assert ClippedSum(0 * model, 1.0).add([model]) == pytest.approx(1024)
+    assert ClippedSum(0 * model, 1.0, 100).add([model]) == pytest.approx(1024)
 
 
 @pytest.mark.parametrize("size", [0, 2, 4])
 def test_a_model_of_another_size_is_refused(size):
     with pytest.raises(ValueError, match="must have 3 values"):
-        ClippedSum(np.zeros(3), 1.0).add([np.ones(size)])
+        ClippedSum(np.zeros(3), 1.0, 1).add([np.ones(size)])
+
+
+def test_models_that_are_cut_differently_are_refused():
+    with pytest.raises(ValueError, match="cut alike"):
+        ClippedSum(np.zeros(3), 1.0, 2).add_all([[np.ones(3)], [np.ones(1), np.ones(2)]])
 
 
 @pytest.mark.parametrize("norm", [0, -1, math.nan, math.inf])
 def test_a_bad_clipping_norm_is_refused(norm):
     with pytest.raises(ValueError, match="clipping_norm"):
-        ClippedSum(np.zeros(3), norm)
+        ClippedSum(np.zeros(3), norm, 1)

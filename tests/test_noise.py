@@ -1,6 +1,7 @@
 import dataclasses
 import math
 import random
+import sys
 import tracemalloc
 
 import numpy as np
@@ -44,10 +45,8 @@ def mechanism(request):
 
 
 def rows(stream, count, scale=1.0):
-    result = np.zeros((count, stream.state.buffers.shape[1]))
-    for row in result:
-        stream.add_to(row, scale)
-    return result
+    zeros = np.zeros(stream.state.buffers.shape[1])
+    return np.array([stream.added_to(zeros, scale) for _ in range(count)])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -139,11 +138,20 @@ def test_a_restored_stream_keeps_its_past_and_draws_a_new_future():
     assert np.var(one - other) == pytest.approx(4, abs=0.2)
 
 
-def test_noise_is_added_to_what_is_there_without_rounding_it():
-    total = np.full(5, 1 + 2.0**-40)
-    NoiseStream(Echo(), 5, seed=7).add_to(total, 1e-3)
-    expected = 1 + 2.0**-40 + rows(NoiseStream(Echo(), 5, seed=7), 1)[0] * 1e-3
-    assert np.array_equal(total, expected)
+@pytest.mark.parametrize("total", [np.full(5, 1 + 2.0**-40), np.full(5, 1e6, np.float32)])
+def test_noise_is_added_to_what_is_there_without_rounding_it(total):
+    noisy = NoiseStream(Echo(), 5, seed=7).added_to(total, 1e-3)
+    assert np.array_equal(noisy, total + rows(NoiseStream(Echo(), 5, seed=7), 1)[0] * 1e-3)
+
+
+def test_only_draws_that_are_never_made_again_are_compiled(monkeypatch, mechanism):
+    plain = rows(NoiseStream(mechanism, 1000, seed=9), 6)
+    monkeypatch.setattr(noise, "_COMPILE_FROM", 0)
+    fast = rows(NoiseStream(mechanism, 1000, seed=9), 6)
+    assert fast == pytest.approx(plain, abs=1e-5)
+    assert np.array_equal(fast, plain) == (mechanism.lookback > 0)
+    monkeypatch.setitem(sys.modules, "numba", None)
+    assert np.array_equal(rows(NoiseStream(mechanism, 1000, seed=9), 6), plain)
 
 
 def test_a_scale_too_small_for_float32_does_not_erase_the_noise():
@@ -175,15 +183,15 @@ def test_a_draw_beyond_the_lookback_stops_the_stream_for_good():
     stream = NoiseStream(Echo(lookback=1), 3)
     rows(stream, 2)
     with pytest.raises(LookupError, match="round 0"):
-        stream.add_to(np.zeros(3), 1.0)
+        stream.added_to(np.zeros(3), 1.0)
     with pytest.raises(RuntimeError, match="interrupted"):
-        stream.add_to(np.zeros(3), 1.0)
+        stream.added_to(np.zeros(3), 1.0)
 
 
 def test_a_total_of_another_size_is_refused_and_costs_no_round():
     stream = NoiseStream(Echo(), 3)
     with pytest.raises(ValueError, match="shape"):
-        stream.add_to(np.zeros(4), 1.0)
+        stream.added_to(np.zeros(4), 1.0)
     assert stream.state.round == 0
 
 
@@ -203,7 +211,7 @@ def test_a_round_makes_no_model_sized_array(monkeypatch):
     total = np.zeros(4_000_000, np.float32)
     stream = NoiseStream(Echo(), len(total))
     tracemalloc.start()
-    stream.add_to(total, 1.0)
+    stream.add_by_tile(total, 1.0, total.__setitem__)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < total.nbytes / 4

@@ -8,11 +8,22 @@ import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
-from fl_dpftrl import randomness
-from fl_dpftrl.randomness import derive, keystream, laplace, new_key, normal, sample, uniform
+from fl_dpftrl import compiled_normal, randomness
+from fl_dpftrl.randomness import (
+    box_muller,
+    derive,
+    keystream,
+    laplace,
+    new_key,
+    normal,
+    sample,
+    uniform,
+)
 
 KEY = new_key(0, "tests")
-FLOATS = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+FLOATS = pytest.mark.parametrize(
+    ("dtype", "fast"), [(np.float32, False), (np.float32, True), (np.float64, False)]
+)
 
 
 def fix_keystream(monkeypatch, *words):
@@ -47,20 +58,20 @@ def test_numpy_scalars_name_the_same_key_as_plain_ones():
 
 
 @FLOATS
-def test_normal_values_follow_the_normal_distribution(dtype):
-    values = normal(KEY, 400_000, dtype)
+def test_normal_values_follow_the_normal_distribution(dtype, fast):
+    values = normal(KEY, 400_000, dtype, fast=fast)
     assert values.dtype == dtype
     for half in (values[0::2], values[1::2]):
         assert stats.kstest(half, "norm").pvalue > 1e-3
 
 
 @FLOATS
-def test_normal_values_have_the_right_variance_and_tails(dtype):
+def test_normal_values_have_the_right_variance_and_tails(dtype, fast):
     size, chunks = 2**20, 24
     edges = np.array([-5, -4.5, -4, -3, -2, 0, 2, 3, 4, 4.5, 5], dtype)
     below, squares = np.zeros(len(edges)), 0.0
     for chunk in range(chunks):
-        values = normal(KEY, size, dtype, start=chunk * size)
+        values = normal(KEY, size, dtype, fast=fast, start=chunk * size)
         below += [np.count_nonzero(values < edge) for edge in edges]
         squares += np.square(values).sum(dtype=np.float64)
     count = size * chunks
@@ -71,16 +82,16 @@ def test_normal_values_have_the_right_variance_and_tails(dtype):
 
 @FLOATS
 @pytest.mark.parametrize("word", [0, 1, 2, 1000, 2**11, 2**32, 2**40, 2**63])
-def test_all_64_bits_shape_the_radius(monkeypatch, dtype, word):
+def test_all_64_bits_shape_the_radius(monkeypatch, dtype, fast, word):
     fix_keystream(monkeypatch, word, 0)
     radius = stats.rayleigh.isf((word + 0.5) / 2**64)
-    assert normal(KEY, 2, dtype) == pytest.approx([radius, 0], rel=1e-6)
+    assert normal(KEY, 2, dtype, fast=fast) == pytest.approx([radius, 0], rel=1e-6)
 
 
 @FLOATS
-def test_the_largest_words_give_finite_values(monkeypatch, dtype):
+def test_the_largest_words_give_finite_values(monkeypatch, dtype, fast):
     fix_keystream(monkeypatch, 2**64 - 1, 2**64 - 1)
-    assert np.isfinite(normal(KEY, 2, dtype)).all()
+    assert np.isfinite(normal(KEY, 2, dtype, fast=fast)).all()
     assert np.isfinite(laplace(KEY, 1)).all()
     assert (uniform(KEY, 2) < 1).all()
 
@@ -94,13 +105,29 @@ def test_neighbouring_normal_values_are_independent(lag):
 
 @FLOATS
 @pytest.mark.parametrize(("start", "size"), [(0, 0), (0, 1), (1, 1), (3, 4), (7, 0), (10, 77)])
-def test_any_part_of_a_draw_can_be_made_alone(dtype, start, size):
-    whole = normal(KEY, 100, dtype)
-    assert np.array_equal(normal(KEY, size, dtype, start=start), whole[start : start + size])
+def test_any_part_of_a_draw_can_be_made_alone(dtype, fast, start, size):
+    whole = normal(KEY, 100, dtype, fast=fast)
+    assert np.array_equal(
+        normal(KEY, size, dtype, fast=fast, start=start), whole[start : start + size]
+    )
 
 
 def test_both_float_types_give_the_same_draw():
     assert normal(KEY, 1000, np.float32) == pytest.approx(normal(KEY, 1000), abs=1e-5)
+
+
+def test_the_compiled_transform_is_as_exact_as_float32_allows():
+    """Radii from either end of the range and at each power of two, at every eighth of a turn."""
+
+    def around(points):
+        return np.array([(p + d) % 2**64 for p in points for d in (-1, 0, 1)], np.uint64)
+
+    radii = around(m << e for e in range(64) for m in (1, -1, 3, 181, 182))
+    edges = np.dstack(np.meshgrid(radii, around(k << 61 for k in range(8)))).ravel()
+    words = np.concatenate([edges, keystream(KEY, 10**6)])
+    exact = box_muller(words, np.float64).reshape(-1, 2)
+    error = compiled_normal.box_muller(words).reshape(-1, 2) - exact
+    assert (np.hypot(*error.T) <= 2.0**-22 * np.hypot(*exact.T)).all()
 
 
 @pytest.mark.parametrize(("sampler", "name"), [(uniform, "uniform"), (laplace, "laplace")])

@@ -10,6 +10,7 @@ from scipy.special import expit
 
 from fl_dpftrl.mechanisms.contract import Doubles, Draw, Floats, Request, seal
 from fl_dpftrl.mechanisms.search import UNSTABLE, descend, spaced_loss
+from fl_dpftrl.mechanisms.streams import weighted_sum
 from fl_dpftrl.mechanisms.toeplitz import Toeplitz
 
 MAX_BUFFERS = 5
@@ -57,7 +58,7 @@ class BufferedToeplitz(Toeplitz):
         """Solve row t of C·x = z. Buffer j holds Σ decays[j]^(t − 1 − s)·x[s] over s < t."""
         noise = draw(t, 0)
         noise *= self._norm
-        noise -= self.weights.astype(buffers.dtype) @ buffers
+        noise -= weighted_sum(self.weights.astype(buffers.dtype), buffers)
         for decay, buffer in zip(self.decays.tolist(), buffers, strict=True):
             buffer *= decay
             buffer += noise

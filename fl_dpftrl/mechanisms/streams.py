@@ -11,11 +11,16 @@ def substitute(row_of_c: Doubles, t: int, draw: Draw, buffers: Floats) -> Floats
     if len(row_of_c) > 1:
         weights = np.zeros(min(t, len(buffers)), buffers.dtype)
         weights[(t - np.arange(1, len(row_of_c))) % len(buffers)] = row_of_c[1:]
-        noise -= weights @ buffers[: len(weights)]
+        noise -= weighted_sum(weights, buffers[: len(weights)])
     noise /= float(row_of_c[0])
     if len(buffers):
         buffers[t % len(buffers)] = noise
     return noise
+
+
+def weighted_sum(weights: Floats, rows: Floats) -> Floats:
+    # With one row, `@` leaves BLAS for a loop that is ten times slower.
+    return weights * rows[0] if len(rows) == 1 else weights @ rows
 
 
 def combine_draws(row_of_m: Doubles, t: int, draw: Draw) -> Floats:

@@ -99,7 +99,7 @@ class Encoding:
     ) -> Vector:
         """One node's vector. Raises UnusableReplyError where the plain round would."""
         room = 1 - rounding(layout.size, self.levels)
-        update = ClippedSum(layout.flatten(sent), self.clipping_norm * room)
+        update = ClippedSum(layout.flatten(sent), self.clipping_norm * room, 1)
         norm = update.add(layout.read(trained))
         if math.isnan(norm):
             raise UnusableReplyError("the update holds NaN or infinity")
@@ -107,7 +107,8 @@ class Encoding:
         counts = [1, clipped, min(norm / self.clipping_norm, 1)]
         extras = self.extras.encode(clipped, metrics)
         # The margin in ClippedSum pays for this division, and for the product in `decode`.
-        return np.concatenate([update.total / self.clipping_norm, extras, counts, [0]])
+        scaled = np.divide(update.total, self.clipping_norm, dtype=np.float64)
+        return np.concatenate([scaled, extras, counts, [0]])
 
     def decode(self, layout: Layout, mean: NDArrays, nodes: int) -> tuple[Vector, Vector, Tally]:
         """The summed updates, extras and counts, from the mean that SecAgg+ makes of `nodes`.

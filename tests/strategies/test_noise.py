@@ -42,6 +42,13 @@ def test_the_noise_across_rounds_implies_the_plans_mu(mechanism):
     assert (0.985 if exact else 0.6) < ratio < 1.015
 
 
+def test_the_noise_of_a_large_model_on_the_compiled_path_implies_the_plans_mu(monkeypatch):
+    for name in ("clipping._LARGE_MODEL", "clipping._COMPILE_FROM", "noise._COMPILE_FROM"):
+        monkeypatch.setattr(f"fl_dpftrl.{name}", 0)
+    plan = plan_of(8, 3)
+    assert implied_mu(noise_of(plan), plan) == pytest.approx(planned_mu(plan), rel=0.015)
+
+
 def test_epsilon_so_far_covers_the_noise_of_the_rounds_so_far():
     plan = plan_of(8, 3)
     noise, strategy, grid = noise_of(plan), strategy_of(plan), Nodes(12)

@@ -249,3 +249,47 @@ def test_start_lets_go_of_each_reply_before_it_pulls_many_more():
         return most
 
     assert peak(100) < 1.2 * peak(10)
+
+
+@pytest.mark.parametrize(("cohort", "arrays"), [(7, 1), (129, 1), (7, 512)])
+def test_a_round_of_a_large_model_needs_under_five_copies_of_it(cohort, arrays):
+    model = record(**{f"w{i}": np.zeros(2**21 // arrays, np.float32) for i in range(arrays)})
+
+    def copied(message):
+        sent = message.content["arrays"].items()
+        copies = {k: Array(a.dtype, a.shape, a.stype, bytes(memoryview(a.data))) for k, a in sent}
+        return reply_with(message, ArrayRecord(copies))
+
+    strategy, grid = strategy_of(plan_of(2, 1), num_sampled_clients=cohort), Mailbox(cohort, copied)
+    strategy.start(grid, model, 1)
+    tracemalloc.start()
+    strategy.start(grid, model)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5 * 4 * 2**21
+
+
+def test_the_margin_for_rounding_is_the_planned_cohorts_whoever_is_asked():
+    def step(nodes):
+        def answer(message):
+            return reply(message, 1.0 if message.metadata.dst_node_id == 10 else 0.0)
+
+        options = {"num_sampled_clients": 64, "min_cohort": 1, "min_available_nodes": 1}
+        strategy = strategy_of(noiseless(), **options)
+        return flat(train(strategy, Nodes(nodes, answer), zeros(2**19, np.float32)).arrays)
+
+    assert np.array_equal(step(1), step(5))
+    assert 1 - 3e-4 < 64 * np.linalg.norm(step(1).astype(float)) < 1 - 64**2 * 2.0**-24
+
+
+@pytest.mark.parametrize("cohort", [23, 24, 25, 49])
+def test_each_reply_of_a_batch_keeps_its_own_node_and_metrics(cohort, caplog):
+    def answer(message):
+        bad = message.metadata.dst_node_id == 17
+        return reply(message, np.nan if bad else 0.125, loss=100.0 if bad else 1.0)
+
+    strategy = strategy_of(noiseless(), num_sampled_clients=cohort, release_client_metrics=True)
+    result = train(strategy, Nodes(cohort, answer))
+    np.testing.assert_allclose(flat(result.arrays), 0.125 * (cohort - 1) / cohort)
+    assert result.train_metrics_clientapp[1]["loss"] == 1
+    assert "node 17: 'the update holds NaN" in caplog.text
