@@ -106,6 +106,8 @@ def _column(array: NDArray[Any]) -> Any:
     if array.size > len(array):
         return array
     values = array.ravel()
+    if values.dtype == np.longdouble:  # Arrow has no such type.
+        values = values.astype(np.float64)
     return pa.array(values.tolist() if values.dtype.kind in "US" else values)
 
 

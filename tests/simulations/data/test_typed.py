@@ -72,6 +72,13 @@ def test_images_get_a_channel_and_lie_between_zero_and_one(load, pixels):
     assert noted(federation, "Left out: 'id'")
 
 
+@pytest.mark.parametrize("shape", [(6,), (6, 1), (6, 2)])
+def test_extended_precision_reads_as_double_precision_does(load, shape):
+    x = np.arange(np.prod(shape), dtype=float).reshape(shape)
+    expected = load(npz(x=x, label=LABELS), "data.npz")
+    assert_same(load(npz(x=x.astype(np.longdouble), label=LABELS), "data.npz"), expected)
+
+
 def test_an_npz_file_may_bring_its_own_test_split(load):
     content = npz(x_train=[1, 2, 3, 4], y_train=[0, 1, 0, 1], x_test=[8, 9], y_test=[1, 0])
     federation = load(content, "data.npz", label_column="y")
