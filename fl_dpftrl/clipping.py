@@ -16,7 +16,9 @@ from fl_dpftrl.parallel import map_tiles
 Model: TypeAlias = Sequence[Floats]
 """Flat pieces, which make the model when they are laid end to end."""
 
-# The margin for rounding is at least this, which also pays for norms that are taken in float64.
+# Near float64's subnormal numbers, rounding is too coarse for any margin.
+LEAST_NORM = 1e-300
+# The margin for rounding is at least this, which leaves callers room to rescale the sum.
 _LEAST_MARGIN = 2.0**-22
 # A float32 sum of up to this many models needs a margin of about a thousandth.
 _MOST_IN_FLOAT32 = 128
@@ -40,13 +42,9 @@ class ClippedSum:
 
     def __init__(self, reference: Floats, clipping_norm: float, most_models: int) -> None:
         self._reference = np.ascontiguousarray(reference)
-        self._clipping_norm = checks.real("clipping_norm", clipping_norm, above=0)
+        self._clipping_norm = checks.real("clipping_norm", clipping_norm, at_least=LEAST_NORM)
         self._room = checks.whole("most_models", most_models, at_least=0)
         size, float32 = len(reference), reference.dtype == np.float32
-        # Chosen by size and type, never by time: the twins may differ in a norm's last digits.
-        self._loops: ModuleType = kernels
-        if float32 and size * most_models >= _COMPILE_FROM and find_spec("numba"):
-            self._loops = import_module("fl_dpftrl.compiled_kernels")
         self._single = (
             float32
             and size >= _LARGE_MODEL
@@ -58,6 +56,11 @@ class ClippedSum:
         self.batch_size = 24 if size <= _SMALL_MODEL else 3 if self._single else 2
         """Models to give `add_all`. With the sum they fill four float32 models, or under 7 MB."""
         self._margin = _margin(most_models, float(np.finfo(self.total.dtype).epsneg))
+        # Chosen by size and type, never by time: the twins may differ in a norm's last digits.
+        self._loops: ModuleType = kernels
+        if float32 and size * most_models >= _COMPILE_FROM and find_spec("numba"):
+            self._loops = import_module("fl_dpftrl.compiled_kernels")
+            self._loops.prepare(self.total.dtype.type)
 
     def add(self, model: Model) -> float:
         return self.add_all([model])[0]
@@ -121,6 +124,6 @@ def _margin(models: int, roundoff: float) -> float:
 
     The kth addition rounds a sum of at most k norms by `roundoff` of it. Over n additions, the sums
     with and without a node therefore drift apart by under n²·roundoff norms. That node's own norm,
-    scale and product are off by under BLOCK·roundoff. The factor covers errors of errors.
+    scale and product are off by under BLOCK·roundoff + 2⁻³³. The factor covers errors of errors.
     """
     return max(_LEAST_MARGIN, 1.01 * (models**2 + kernels.BLOCK) * roundoff + 2.0**-32)

@@ -1,4 +1,4 @@
-"""The twin of `kernels` for a float32 reference. Numba compiles each loop when it is first needed.
+"""The twin of `kernels` for a float32 reference. Numba compiles its loops in `prepare`.
 
 The loops read three models side by side. Memory serves several streams faster than one, and the
 reference and the total are fetched once for all of them.
@@ -7,7 +7,6 @@ reference and the total are fetched once for all of them.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
 
 import numba
 import numpy as np
@@ -25,6 +24,12 @@ _VALUES = Array(float32, 1, "C", readonly=True, aligned=False)
 _MODELS = UniTuple(_VALUES, _STREAMS)
 
 
+def prepare(kind: type) -> None:
+    """Compile the loops for a sum of this type, before several threads each try to."""
+    _norms_loop(kind)
+    _add_loop(kind)
+
+
 def update_norms(models: Sequence[Floats], reference: Floats, *, rough: bool) -> list[float]:
     if not all(map(_is_plain, models)):
         if len(models) == 1:
@@ -34,7 +39,7 @@ def update_norms(models: Sequence[Floats], reference: Floats, *, rough: bool) ->
     for streams, count in _side_by_side(models):
         norms += loop(streams, count, reference).tolist()
     if rough and math.inf in norms:  # Perhaps only the squares overflowed.
-        exact = update_norms(models, reference, rough=False)
+        exact = kernels.update_norms(models, reference, rough=False)
         return [exact[k] if norm == math.inf else norm for k, norm in enumerate(norms)]
     return norms
 
@@ -45,7 +50,8 @@ def add_updates(
     if not all(map(_is_plain, models)) or min(scales) < kernels.LEAST_SINGLE:
         kernels.add_updates(models, scales, reference, total)  # The twins add the same bits.
         return
-    loop, padded = _add_loop(total.dtype), np.array([*scales, 0, 0], total.dtype)
+    kind: type = total.dtype.type
+    loop, padded = _add_loop(kind), np.array([*scales, 0, 0], total.dtype)
     for i, (streams, _) in enumerate(_side_by_side(models)):
         loop(streams, padded[_STREAMS * i : _STREAMS * (i + 1)], reference, total)
 
@@ -62,7 +68,7 @@ def _side_by_side(models: Sequence[Floats]) -> Iterator[tuple[tuple[Floats, ...]
 
 
 @cache
-def _norms_loop(kind: type[np.floating[Any]]) -> Callable[..., Doubles]:
+def _norms_loop(kind: type) -> Callable[..., Doubles]:
     def loop(models: tuple[Floats, ...], count: int, reference: Floats) -> Doubles:
         # The models take turns in one loop, so that each is rounded alike in any company.
         squares = np.zeros(count)
@@ -84,7 +90,7 @@ def _norms_loop(kind: type[np.floating[Any]]) -> Callable[..., Doubles]:
 
 
 @cache
-def _add_loop(dtype: np.dtype[Any]) -> Callable[..., None]:
+def _add_loop(kind: type) -> Callable[..., None]:
     def loop(models: tuple[Floats, ...], scales: Floats, reference: Floats, total: Floats) -> None:
         first, second, third = scales
         for i in range(len(total)):
@@ -92,6 +98,6 @@ def _add_loop(dtype: np.dtype[Any]) -> Callable[..., None]:
             value += second * (models[1][i] - reference[i])
             total[i] = value + third * (models[2][i] - reference[i])
 
-    vector = numba.from_dtype(dtype)[::1]
+    vector = numba.from_dtype(np.dtype(kind))[::1]
     compiled: Callable[..., None] = numba.njit((_MODELS, vector, _VALUES, vector), nogil=True)(loop)
     return compiled

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TypeAlias
 
@@ -66,6 +67,8 @@ class NoiseStream:
             and size * mechanism.rounds >= _COMPILE_FROM
             and find_spec("numba") is not None
         )
+        if self._fast:  # Compile now, so that a broken install fails before a round is sent.
+            import_module("fl_dpftrl.compiled_normal")
         self._state: NoiseState | None = state
 
     @property

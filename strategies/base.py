@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord
 from flwr.serverapp import PrivacySpent
 
 from fl_dpftrl import checks
+from fl_dpftrl.clipping import LEAST_NORM
 from fl_dpftrl.optimizers import LearningRate, make_optimizer
 from fl_dpftrl.plan import Plan
 from fl_dpftrl.randomness import new_key, sample
@@ -72,7 +73,7 @@ class PrivateStrategy:
 
         self._settings = Settings(
             strategy=self._NAME,
-            clipping_norm=checks.real("clipping_norm", norm, above=0),
+            clipping_norm=checks.real("clipping_norm", norm, at_least=LEAST_NORM),
             extras=Extras(
                 metric_ranges({} if private_metrics is None else private_metrics),
                 checks.real("private_metrics_share", private_metrics_share, above=0, at_most=0.5),

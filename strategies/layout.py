@@ -127,7 +127,8 @@ def _view(slot: Slot, array: Array | None) -> Floats:
         raise UnusableReplyError(f"array {slot.key!r} has {found}, not {slot.shape}")
     if len(data) - offset != (slot.span.stop - slot.span.start) * dtype.itemsize:
         raise UnusableReplyError(f"array {slot.key!r} has the wrong number of bytes")
-    values = np.frombuffer(data, dtype, offset=offset)
+    # By name: a header can attach fields to a float type, which Numba then takes for a record.
+    values = np.frombuffer(data, dtype.str, offset=offset)
     if not dtype.isnative:
         values = values.astype(dtype.newbyteorder())
     return values.reshape(slot.shape, order="F").ravel() if fortran_order else values

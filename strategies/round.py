@@ -50,6 +50,8 @@ class Round:
         self.state, self._settings = state, settings
         self._sum = ClippedSum(state.sent_weights(), self.clipping_norm, settings.quorum.cohort)
         self._extras = np.zeros(len(settings.extras.shares))
+        sizes = {"updates": state.layout.size, "extras": self._extras.size}
+        self._streams = {part: self._stream(part, size) for part, size in sizes.items() if size}
 
     def add(
         self,
@@ -134,10 +136,13 @@ class Round:
 
     def _add_noise(self, part: str, total: Floats, norm: float, use: UseTile) -> None:
         """Noise one part of the vector, whose units are such that the whole has norm `norm`."""
+        stream = self._streams.pop(part)
+        stream.add_by_tile(total, self.state.plan.noise_multiplier * norm, use)
+        self.state.noise[part] = stream.state
+
+    def _stream(self, part: str, size: int) -> NoiseStream:
         state, seed = self.state, self._settings.seed
         if seed is not None:  # The parts need independent noise, also under a seed.
             seed = int.from_bytes(new_key(seed, part))
         mechanism, dtype = state.plan.factorization, state.layout.dtype
-        stream = NoiseStream(mechanism, total.size, dtype, seed=seed, state=state.noise.get(part))
-        stream.add_by_tile(total, state.plan.noise_multiplier * norm, use)
-        state.noise[part] = stream.state
+        return NoiseStream(mechanism, size, dtype, seed=seed, state=state.noise.get(part))

@@ -119,13 +119,15 @@ def test_the_bound_holds_when_the_squares_or_the_scale_underflow(path, magnitude
     assert exact_squared_norm(total) <= Fraction(norm) ** 2
 
 
-@pytest.mark.parametrize("large", [1, 64, 1024])
-def test_many_small_values_count_after_a_few_large_ones(path, large):
+@pytest.mark.parametrize(
+    ("period", "large", "small"),
+    [(2**19, 1, 2**-15.6), (2**19, 64, 2**-12.1), (2**15, 64, 2**-12.01), (256, 32, 2**-12.01)],
+)
+def test_many_small_values_count_after_a_few_large_ones(path, period, large, small):
     # In float32, adding the square of a small value to that of a large one changes nothing.
-    model = np.full(2**17, 2.0**-12.1, np.float32)
-    model[:large] = 1
-    total = summed(np.zeros_like(model), 0.5, [model])
-    assert 1 - 2 * path.slack < np.linalg.norm(total.astype(float)) / 0.5 <= 1
+    model = np.where(np.arange(2**19) % period < large, 1, small).astype(np.float32)
+    total = summed(np.zeros_like(model), 0.625, [model])
+    assert 1 - 2 * path.slack < np.linalg.norm(total.astype(float)) / 0.625 <= 1
 
 
 def test_a_small_update_to_large_weights_is_measured_exactly(path):
@@ -171,9 +173,21 @@ def test_only_a_small_cohort_of_large_models_is_summed_in_float32(
     assert ClippedSum(np.zeros(size, dtype), norm, most_models).total.dtype == expected
 
 
-def test_the_margin_grows_with_a_huge_cohort():
-    (total,) = summed(np.zeros(1), 1.0, [np.array([2.0])], most_models=10**6)
-    assert 1 - total == pytest.approx(10**12 * 2.0**-53, rel=0.02)
+@pytest.mark.parametrize(
+    ("size", "cohort", "margin"),
+    [
+        (1, 1, 2.0**-22),
+        (1, 46_000, 2.0**-22),
+        (1, 50_000, 1.01 * 50_000**2 * 2.0**-53 + 2.0**-32),
+        (1, 10**6, 1.01 * 10**12 * 2.0**-53 + 2.0**-32),
+        (2**19, 1, 1.01 * 257 * 2.0**-24 + 2.0**-32),
+        (2**19, 128, 1.01 * (128**2 + 256) * 2.0**-24 + 2.0**-32),
+    ],
+)
+def test_the_margin_is_the_one_that_the_guarantee_states(size, cohort, margin):
+    clipped = ClippedSum(np.zeros(size, np.float32), 1.0, cohort)
+    assert 1 / clipped._scale(1.0) - 1 == pytest.approx(margin, rel=1e-6)
+    assert compiled_kernels._TURN <= kernels.BLOCK
 
 
 def test_more_models_than_the_margin_pays_for_are_refused(path):
@@ -282,7 +296,7 @@ def test_models_that_are_cut_differently_are_refused():
         ClippedSum(np.zeros(3), 1.0, 2).add_all([[np.ones(3)], [np.ones(1), np.ones(2)]])
 
 
-@pytest.mark.parametrize("norm", [0, -1, math.nan, math.inf])
+@pytest.mark.parametrize("norm", [0, -1, 3e-323, math.nan, math.inf])
 def test_a_bad_clipping_norm_is_refused(norm):
     with pytest.raises(ValueError, match="clipping_norm"):
         ClippedSum(np.zeros(3), norm, 1)

@@ -22,7 +22,7 @@ from fl_dpftrl.randomness import (
 
 KEY = new_key(0, "tests")
 FLOATS = pytest.mark.parametrize(
-    ("dtype", "fast"), [(np.float32, False), (np.float32, True), (np.float64, False)]
+    ("dtype", "fast"), list(itertools.product([np.float32, np.float64], [False, True]))
 )
 
 

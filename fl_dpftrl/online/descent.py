@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fl_dpftrl import checks
 from fl_dpftrl.accounting import mu_for
-from fl_dpftrl.clipping import ClippedSum
+from fl_dpftrl.clipping import LEAST_NORM, ClippedSum
 from fl_dpftrl.noise import NoiseStream
 from fl_dpftrl.online.feedback import check_horizon, finite_array
 from fl_dpftrl.plan import Plan
@@ -34,7 +34,7 @@ class _BallLearner(ABC):
         self._plan = plan
         self._dim = checks.whole("dim", dim)
         self._radius = checks.real("radius", radius, above=0)
-        self._clipping_norm = checks.real("clipping_norm", clipping_norm, above=0)
+        self._clipping_norm = checks.real("clipping_norm", clipping_norm, at_least=LEAST_NORM)
         if seed is not None:
             checks.whole("seed", seed, at_least=0)
         self._horizon = plan.rounds if horizon is None else horizon

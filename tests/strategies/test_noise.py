@@ -2,6 +2,7 @@
 
 import logging
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -47,6 +48,20 @@ def test_the_noise_of_a_large_model_on_the_compiled_path_implies_the_plans_mu(mo
         monkeypatch.setattr(f"fl_dpftrl.{name}", 0)
     plan = plan_of(8, 3)
     assert implied_mu(noise_of(plan), plan) == pytest.approx(planned_mu(plan), rel=0.015)
+
+
+def test_noise_that_cannot_be_compiled_fails_before_anything_is_sent(monkeypatch):
+    monkeypatch.setattr("fl_dpftrl.noise._COMPILE_FROM", 0)
+    monkeypatch.setitem(sys.modules, "fl_dpftrl.compiled_normal", None)
+    grid = Nodes(4)
+    with pytest.raises(ImportError):
+        train(strategy_of(), grid, zeros(4, np.float32))
+    assert not grid.sent
+
+
+def test_the_updates_get_more_noise_when_metrics_take_a_share_of_the_budget():
+    plan, metrics = plan_of(), {"private_metrics": {"loss": (0, 1)}, "private_metrics_share": 0.36}
+    np.testing.assert_allclose(noise_of(plan, **metrics) * 0.8, noise_of(plan), atol=1e-4)
 
 
 def test_epsilon_so_far_covers_the_noise_of_the_rounds_so_far():

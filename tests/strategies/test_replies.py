@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fl_dpftrl.strategies import AdaptiveClipping
+from fl_dpftrl.strategies.layout import Layout
 from tests.strategies.federation import (
     Nodes,
     configure,
@@ -153,6 +154,15 @@ def test_arrays_are_matched_by_key_under_any_record_name_and_in_any_float_type_o
     arrays = record(scalar=np.float16(0.5), b=np.full(3, 0.25, ">f8"), a=np.asfortranarray(a))
     total = sum_of(lambda m: Message(RecordDict({"my model": arrays}), reply_to=m))
     np.testing.assert_allclose(total, [*a.ravel(), 0.25, 0.25, 0.25, 0.5])
+
+
+@pytest.mark.parametrize("fortran_order", [False, True])
+def test_a_float_type_with_fields_is_read_as_the_plain_type(fortran_order):
+    """Numba raises on such a type, and may go on raising for honest replies."""
+    descr = ("<f4", [("a", "<i4")])
+    header = repr({"descr": descr, "fortran_order": fortran_order, "shape": (3,)})
+    (piece,) = Layout(record(b=ONES)).read({"b": raw(header_of(header))})
+    assert (piece.dtype, piece.dtype.fields) == (np.float32, None)
 
 
 def test_replies_and_the_callers_arrays_are_left_as_they_were():
