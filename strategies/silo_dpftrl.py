@@ -12,6 +12,7 @@ from fl_dpftrl.aggregation.randomness import derive, new_key
 from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.silos import protocol
+from fl_dpftrl.silos.sealing import Opener
 from fl_dpftrl.strategies.config import caveats
 from fl_dpftrl.strategies.dpftrl import DPFTRL
 from fl_dpftrl.strategies.rehearsal.silos import SiloInspector
@@ -91,7 +92,9 @@ class SiloDPFTRL(DPFTRL):
     def _summation(self, state: TrainingState, cohort: Cohort) -> "SiloSums":
         # The groups' key is public, so it is not the run's own.
         group_key = derive(state.cohort_key, "silos")
-        return SiloSums(self._request(state.round + 1, state.layout, group_key), state.layout.size)
+        opener = Opener()
+        request = self._request(state.round + 1, state.layout, group_key, opener)
+        return SiloSums(request, opener, state.layout.size)
 
     def _terms(self, opened: Round) -> dict[str, Any]:
         return cast(SiloSums, opened.summation).request.entries()
@@ -105,10 +108,13 @@ class SiloDPFTRL(DPFTRL):
         return {}
 
     def _rehearsal(self, state: TrainingState) -> tuple[dict[str, Any], SiloInspector]:
-        request = replace(self._request(1, state.layout, new_key(None)), rehearsal=True)
-        return request.entries(), SiloInspector(state, self._settings)
+        opener = Opener()
+        request = replace(self._request(1, state.layout, new_key(None), opener), rehearsal=True)
+        return request.entries(), SiloInspector(state, self._settings, opener)
 
-    def _request(self, server_round: int, layout: Layout, group_key: bytes) -> protocol.Request:
+    def _request(
+        self, server_round: int, layout: Layout, group_key: bytes, opener: Opener
+    ) -> protocol.Request:
         plan = self.plan
         assert plan.rule.turns
         return protocol.Request(
@@ -121,19 +127,23 @@ class SiloDPFTRL(DPFTRL):
             delta=plan.delta,
             most_units=protocol.most_units(self._settings.cohort),
             keys=tuple(slot.key for slot in layout.slots),
+            expected_units=-(-self._settings.cohort // max(1, self._settings.quorum.wanted)),
+            reply_key=opener.public_key,
         )
 
 
 class SiloSums:
     """The summation for silos, which have clipped each person's gradient with room for rounding."""
 
-    def __init__(self, request: protocol.Request, size: int) -> None:
+    def __init__(self, request: protocol.Request, opener: Opener, size: int) -> None:
         self.request, self.tally, self.seeded = request, Tally(), False
-        self._descent = np.zeros(size)
+        self._opener, self._descent = opener, np.zeros(size)
 
     def add(self, reply: Message) -> None:
         try:
-            self._descent -= protocol.read_sum(reply, self.request, len(self._descent))
+            self._descent -= protocol.read_sum(
+                reply, self._opener, self.request, len(self._descent)
+            )
         except protocol.UnusableSumError as error:
             self.tally.reject(reply.metadata.src_node_id, str(error))
         else:

@@ -1,6 +1,6 @@
 """A silo's step against Opacus.
 
-Ours is the whole of `answer`, from the message to the masked reply. Opacus's is a forward pass, a
+Ours is the whole of `answer`, from the message to the sealed reply. Opacus's is a forward pass, a
 backward pass and its optimiser's step, on batches that are already tensors. It is tried in each of
 its modes, on the whole batch and in four parts, and the fastest is the peer. A second row adds
 what Opacus needs under Flower: loading the message's arrays, and making those of the reply.
@@ -30,6 +30,7 @@ from benchmarks.harness import Row, figure, in_turn, ratio, seconds, timed
 from fl_dpftrl.frameworks import pytorch
 from fl_dpftrl.silos import answer
 from fl_dpftrl.silos.protocol import Request, most_units
+from fl_dpftrl.silos.sealing import Opener
 from fl_dpftrl.simulations.network.nodes import train_message
 
 MODES = ("hooks", "ghost", "ew", "functorch")
@@ -60,7 +61,8 @@ def transformer() -> tuple[nn.Module, torch.Tensor]:
 
 def ours(model: nn.Module, dataset: TensorDataset) -> Callable[[], object]:
     arrays, rows = pytorch.arrays(model), len(dataset)
-    request = Request(1, 1.0, 1, 1.0, bytes(32), 2.0, 1e-5, most_units(rows), tuple(arrays))
+    sizes = (most_units(rows), tuple(arrays), rows)
+    request = Request(1, 1.0, 1, 1.0, bytes(32), 2.0, 1e-5, *sizes, Opener().public_key)
     content = RecordDict({"arrays": arrays, "config": ConfigRecord(request.entries())})
     message = train_message(content, 2, name="benchmark")
     loss, ids = nn.CrossEntropyLoss(), range(rows)

@@ -1,30 +1,26 @@
 """What the server asks of a silo, and what the silo sends back. Both sides read this file.
 
-Flower stores equal objects once, and tells a node that uploads one whether it was there already.
-Every object of a reply therefore holds fresh randomness, so that no other silo can test a guess at
-it: the sum is masked, and the mask's key travels beside it. The mask hides nothing from the server.
+A sum has no noise yet, and the SuperLink keeps replies on its disk. So each is sealed to a key that
+only the running ServerApp holds. Flower also tells a node that uploads an object whether it had an
+equal one already. No two sealed replies share an object, so no silo can test a guess at another's.
 """
 
+import json
 import math
-import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from typing import Any, Self
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from numpy.typing import NDArray
 
 from fl_dpftrl import checks
-from fl_dpftrl.aggregation.randomness import KEY_BYTES
+from fl_dpftrl.silos.sealing import Opener, seal
 
 MARK = "dpftrl-silo"
-VERSION = 1
+VERSION = 2
 # In this range, no square of a clipped value or of a sum leaves float64.
 LEAST_NORM, LARGEST_NORM = 1e-100, 1e100
-
-_MASKED = "masked-float64"
 
 
 class UnusableSumError(ValueError):
@@ -41,7 +37,8 @@ class Request:
     """One round's question. Every silo gets the same, so it holds nothing secret.
 
     `groups` and `probability` are the plan's `Turns`. `keys` name the trained arrays, in the order
-    of the flat sum. A rehearsal asks for a `Rehearsal` in place of the sum.
+    of the flat sum. `expected_units` is the plan's cohort over the number of silos, and `reply_key`
+    is the public key to seal the reply to. A rehearsal asks for a `Rehearsal` in place of the sum.
     """
 
     server_round: int
@@ -53,12 +50,15 @@ class Request:
     delta: float
     most_units: int
     keys: tuple[str, ...]
+    expected_units: int
+    reply_key: bytes
     rehearsal: bool = False
 
     def __post_init__(self) -> None:
         checks.whole("server_round", self.server_round)
         checks.real("clipping_norm", self.clipping_norm, at_least=LEAST_NORM, at_most=LARGEST_NORM)
         checks.whole("most_units", self.most_units)
+        checks.whole("expected_units", self.expected_units)
         if not self.keys or len(set(self.keys)) != len(self.keys):
             raise ValueError("A request must name each trained array once.")
 
@@ -101,30 +101,27 @@ class Rehearsal:
 
 
 def write_sum(message: Message, total: NDArray[np.float64], *, seeded: bool = False) -> Message:
-    key = secrets.token_bytes(KEY_BYTES)
-    masked = _mask(key, np.ascontiguousarray(total, "<f8").data.cast("B"))
+    data = np.ascontiguousarray(total, "<f8").data.cast("B")
+    header, sealed = seal(Request.of(message).reply_key, data)
     # Not NumPy's format, so that a strategy which averages arrays fails on it.
-    arrays = ArrayRecord({"sum": Array("uint8", (len(masked),), _MASKED, masked)})
-    record = ConfigRecord({"version": VERSION, "kind": "sum", "key": key, "seeded": seeded})
+    arrays = ArrayRecord({"sum": Array("uint8", (len(sealed),), "sealed-float64", sealed)})
+    record = ConfigRecord({"version": VERSION, "kind": "sum", "header": header, "seeded": seeded})
     return Message(RecordDict({"arrays": arrays, MARK: record}), reply_to=message)
 
 
-def read_sum(reply: Message, request: Request, size: int) -> NDArray[np.float64]:
+def read_sum(reply: Message, opener: Opener, request: Request, size: int) -> NDArray[np.float64]:
     """The silo's sum of clipped gradients, finite and within `request.radius`. Add it in float64.
 
     Raises an UnusableSumError for anything else.
     """
-    key = _marked(reply, "sum").get("key")
-    arrays: Mapping[str, Array] = reply.content.array_records.get("arrays", ArrayRecord())
-    if set(reply.content) != {"arrays", MARK} or set(arrays) != {"sum"}:
+    record, arrays = _marked(reply, "sum"), reply.content.get("arrays")
+    if len(reply.content) != 2 or not isinstance(arrays, ArrayRecord) or set(arrays) != {"sum"}:
         raise UnusableSumError("the reply holds more or less than answer() put there")
-    if not isinstance(key, bytes) or len(key) != KEY_BYTES:
-        raise UnusableSumError("the reply has no key for its mask")
-    if len(masked := arrays["sum"].data) != 8 * size:
-        raise UnusableSumError(f"the sum has {len(masked):,} bytes, and needs {8 * size:,}")
-    total = np.frombuffer(_mask(key, masked), "<f8")
+    if len(sealed := arrays["sum"].data) != 8 * size:
+        raise UnusableSumError(f"the sum has {len(sealed):,} bytes, and needs {8 * size:,}")
+    total = np.frombuffer(_opened(opener, record, sealed), "<f8")
     with np.errstate(all="ignore"):
-        norm = math.sqrt(np.square(total).sum())
+        norm = math.sqrt(np.einsum("i,i", total, total))
     if not math.isfinite(norm):
         raise UnusableSumError("the sum's norm is not finite")
     # A projection onto a ball moves two sums no further apart, so it costs no privacy.
@@ -137,25 +134,28 @@ def is_seeded(reply: Message) -> bool:
 
 
 def write_rehearsal(message: Message, found: Rehearsal) -> Message:
-    record = ConfigRecord({name: list(lines) for name, lines in vars(found).items()})
-    record.update(version=VERSION, kind="rehearsal", key=secrets.token_bytes(KEY_BYTES))
+    header, sealed = seal(Request.of(message).reply_key, json.dumps(astuple(found)).encode())
+    record = ConfigRecord({"version": VERSION, "kind": "rehearsal", "header": header})
+    record["findings"] = sealed
     return Message(RecordDict({MARK: record}), reply_to=message)
 
 
-def read_rehearsal(reply: Message) -> Rehearsal:
+def read_rehearsal(reply: Message, opener: Opener) -> Rehearsal:
     """Raises an UnusableSumError if the silo failed, or did not use `answer`."""
     record = _marked(reply, "rehearsal")
-    lists = [record.get(field.name) for field in fields(Rehearsal)]
-    if not all(isinstance(lines, list) for lines in lists):
-        raise UnusableSumError("the reply is not a whole rehearsal")
-    return Rehearsal(*(tuple(map(str, lines or ())) for lines in lists))
+    data = _opened(opener, record, record.get("findings"))
+    try:
+        return Rehearsal(*(tuple(map(str, lines)) for lines in json.loads(data)))
+    except (ValueError, TypeError):
+        raise UnusableSumError("the reply is not a whole rehearsal") from None
 
 
-def _marked(reply: Message, kind: str) -> Mapping[str, Any]:
+def _marked(reply: Message, kind: str) -> ConfigRecord:
     if reply.has_error():
         raise UnusableSumError(f"error {reply.error.code}: {reply.error.reason}")
-    record = reply.content.config_records.get(MARK)
-    if record is None:
+    # Not `content.config_records`, whose cycle keeps a reply until the garbage collector runs.
+    record = reply.content.get(MARK)
+    if not isinstance(record, ConfigRecord):
         raise UnusableSumError("the reply was not made by fl_dpftrl.silos.answer")
     if record.get("version") != VERSION:
         raise UnusableSumError(_other_version("silo", record.get("version")))
@@ -164,9 +164,11 @@ def _marked(reply: Message, kind: str) -> Mapping[str, Any]:
     return record
 
 
-def _mask(key: bytes, data: bytes | memoryview) -> bytes:
-    """XOR with the key's stream, which a second call undoes exactly."""
-    return Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor().update(data)
+def _opened(opener: Opener, record: Any, sealed: Any) -> bytes:
+    try:
+        return opener.open(record.get("header"), sealed)
+    except (ValueError, TypeError):
+        raise UnusableSumError("the reply is not sealed to this round's key") from None
 
 
 def _entry(field: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from flwr.app import Message
 
 from fl_dpftrl.silos import protocol
+from fl_dpftrl.silos.sealing import Opener
 from fl_dpftrl.strategies.config.settings import Settings
 from fl_dpftrl.strategies.rehearsal.report import Finding
 from fl_dpftrl.strategies.rehearsal.updates import unchanged_finding
@@ -15,14 +16,14 @@ _LINES_OF_A_SILO, _LINE_LENGTH = 3, 600
 
 
 class SiloInspector:
-    def __init__(self, state: TrainingState, settings: Settings) -> None:
-        self._state, self._settings = state, settings
+    def __init__(self, state: TrainingState, settings: Settings, opener: Opener) -> None:
+        self._state, self._settings, self._opener = state, settings, opener
         self._warnings: list[Finding] = []
         self._unchanged: list[set[str]] = []
 
     def inspect(self, reply: Message) -> list[str]:
         try:
-            found = protocol.read_rehearsal(reply)
+            found = protocol.read_rehearsal(reply, self._opener)
         except protocol.UnusableSumError as error:
             return [f"{shortened(str(error))}. Return what fl_dpftrl.silos.answer gives, as it is."]
         for line in _lines(found.warnings):

@@ -8,8 +8,10 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, Record
 from fl_dpftrl.silos import answer
 from fl_dpftrl.silos.parts import Dense
 from fl_dpftrl.silos.protocol import Request, read_rehearsal, read_sum
+from fl_dpftrl.silos.sealing import Opener
 from fl_dpftrl.silos.sources import Adapter, Source
 
+OPENER = Opener()
 # Every record in every round, and a norm that clips nothing.
 EVERYONE = {
     "server_round": 1,
@@ -20,6 +22,8 @@ EVERYONE = {
     "epsilon": 2.0,
     "delta": 1e-5,
     "most_units": 100_000,
+    "expected_units": 512,
+    "reply_key": OPENER.public_key,
 }
 
 
@@ -40,12 +44,13 @@ def sum_of(arrays, ids, gradients, *, keys=None, silo=None, **options):
     request = request_of(keys, **options)
     message = message_with(arrays, request.entries())
     size = sum(np.prod(message.content["arrays"][key].shape, dtype=int) for key in keys)
-    return read_sum(answer(message, ids=ids, gradients=gradients, **silo or {}), request, size)
+    reply = answer(message, ids=ids, gradients=gradients, **silo or {})
+    return read_sum(reply, OPENER, request, size)
 
 
 def rehearsal_of(arrays, ids, gradients, **options):
     message = message_with(arrays, request_of(arrays, rehearsal=True, **options).entries())
-    return read_rehearsal(answer(message, ids=ids, gradients=gradients))
+    return read_rehearsal(answer(message, ids=ids, gradients=gradients), OPENER)
 
 
 def clipped_sum(gradients, ids, clipping_norm):

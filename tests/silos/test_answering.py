@@ -5,8 +5,8 @@ import pytest
 from flwr.common.serde import message_to_proto
 
 from fl_dpftrl.silos import answer
-from fl_dpftrl.silos.protocol import MARK, Rehearsal
-from tests.silos.asking import Adapted, Stored, message_with, rehearsal_of, request_of
+from fl_dpftrl.silos.protocol import MARK, Rehearsal, read_rehearsal
+from tests.silos.asking import OPENER, Adapted, Stored, message_with, rehearsal_of, request_of
 
 VALUES = np.random.default_rng(0).normal(size=(20, 2))
 ONE_NAN = np.where(np.arange(20)[:, None] == 3, np.nan, VALUES)
@@ -55,13 +55,13 @@ def test_a_seed_in_the_message_is_ignored():
 
 def test_a_reply_looks_the_same_whoever_was_drawn_and_whatever_failed():
     def outside(reply):
-        record = {**reply.content[MARK], "key": None, "seeded": False}
+        record = {**reply.content[MARK], "header": None, "seeded": False}
         return list(reply.content), record, message_to_proto(reply).content.ByteSize()
 
     usual = outside(reply_of(Stored(VALUES)))
     assert usual[:2] == (
         ["arrays", MARK],
-        {"version": 1, "kind": "sum", "key": None, "seeded": False},
+        {"version": 2, "kind": "sum", "header": None, "seeded": False},
     )
     assert outside(reply_of(Stored(VALUES), probability=1e-15)) == usual
     assert outside(reply_of(Stored(VALUES, raises=[3]))) == usual
@@ -70,10 +70,10 @@ def test_a_reply_looks_the_same_whoever_was_drawn_and_whatever_failed():
 def test_a_rehearsal_sends_no_sum_no_count_and_no_text_of_an_error():
     reply = reply_of(Stored(VALUES, raises=[3, 4]), rehearsal=True)
     assert list(reply.content) == [MARK]
-    found = reply.content[MARK]
-    assert set(found) == {"version", "kind", "key", "errors", "warnings", "unchanged"}
-    assert found["errors"] == []
-    (warning,) = found["warnings"]
+    assert set(reply.content[MARK]) == {"version", "kind", "header", "findings"}
+    found = read_rehearsal(reply, OPENER)
+    assert found.errors == ()
+    (warning,) = found.warnings
     assert "KeyError" in warning
     assert "Jane" not in warning
     assert not any(map(str.isdigit, warning))

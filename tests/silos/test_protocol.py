@@ -8,7 +8,8 @@ from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 
 from fl_dpftrl.silos import protocol
 from fl_dpftrl.silos.protocol import MARK, Rehearsal, Request, UnusableSumError
-from tests.silos.asking import message_with, request_of
+from fl_dpftrl.silos.sealing import Opener
+from tests.silos.asking import OPENER, message_with, request_of
 
 REQUEST = request_of(clipping_norm=1.0, most_units=10)
 
@@ -30,13 +31,23 @@ def test_a_request_crosses_the_wire_whole():
 
 def test_a_request_of_another_version_is_refused():
     with pytest.raises(ValueError, match="same release"):
-        Request.of(message_with({}, REQUEST.entries() | {MARK: 2}))
+        Request.of(message_with({}, REQUEST.entries() | {MARK: 1}))
 
 
-def test_unmasking_gives_every_bit_back():
+def test_opening_gives_every_bit_back():
     total = np.array([5e-324, -0.0, 1 / 3])
     reply = over_the_wire(protocol.write_sum(sent(), total))
-    assert protocol.read_sum(reply, REQUEST, 3).tobytes() == total.tobytes()
+    assert protocol.read_sum(reply, OPENER, REQUEST, 3).tobytes() == total.tobytes()
+
+
+def test_only_the_key_of_the_request_opens_a_reply():
+    total = np.full(64, 0.25)
+    reply = protocol.write_sum(sent(), total)
+    stored = message_to_proto(sent()).SerializeToString()
+    stored += message_to_proto(reply).SerializeToString()
+    assert total[:1].tobytes() not in stored
+    with pytest.raises(UnusableSumError, match="not sealed"):
+        protocol.read_sum(reply, Opener(), REQUEST, 64)
 
 
 def test_two_replies_with_one_sum_share_no_object_that_flower_stores():
@@ -53,7 +64,7 @@ def test_two_replies_with_one_sum_share_no_object_that_flower_stores():
 
 def test_a_sum_outside_the_ball_is_projected_onto_it():
     reply = protocol.write_sum(sent(), np.array([300.0, 0.0, -400.0]))
-    assert protocol.read_sum(reply, REQUEST, 3) == pytest.approx([6, 0, -8])
+    assert protocol.read_sum(reply, OPENER, REQUEST, 3) == pytest.approx([6, 0, -8])
 
 
 def edited(edit):
@@ -74,16 +85,17 @@ def edited(edit):
         (protocol.write_sum(sent(), np.full(3, 1e300)), "not finite"),
         (edited(lambda c: c.update(metrics=MetricRecord({"num-examples": 5}))), "more or less"),
         (edited(lambda c: c.update(arrays=MetricRecord())), "more or less"),
-        (edited(lambda c: c[MARK].update(key=b"short")), "no key"),
+        (edited(lambda c: c[MARK].update(header=b"short")), "not sealed"),
+        (edited(lambda c: c[MARK].update(header=7)), "not sealed"),
         (edited(lambda c: c[MARK].update(version=[1])), "same release"),
     ],
 )
 def test_any_other_reply_is_refused_with_its_reason(reply, reason):
     with pytest.raises(UnusableSumError, match=reason):
-        protocol.read_sum(reply, REQUEST, 3)
+        protocol.read_sum(reply, OPENER, REQUEST, 3)
 
 
 def test_a_rehearsal_crosses_the_wire_whole():
     found = Rehearsal(errors=("a", "b"), unchanged=("w",))
     reply = over_the_wire(protocol.write_rehearsal(sent(), found))
-    assert protocol.read_rehearsal(reply) == found
+    assert protocol.read_rehearsal(reply, OPENER) == found
