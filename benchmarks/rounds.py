@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks.harness import Row, in_turn, one_core, ratio, seconds, speedup, timed
 from benchmarks.server import Model, Server, fedavg, flower_dp, models, ours
 from fl_dpftrl.aggregation import randomness
+from fl_dpftrl.aggregation.kernels import numba_noise
 
 SIZE, COHORT = 4_000_000, 50
 LARGE = "50 replies of 4 M parameters"
@@ -60,7 +61,7 @@ def _floor(replies: list[Model]) -> None:
             np.frombuffer(array.data, np.uint32).max()
     key, tile = randomness.new_key(None), 50_000
     for start in range(0, SIZE, tile):
-        randomness.normal(key, tile, np.float32, start=start, fast=True)
+        randomness.normal(key, tile, start=start, loops=numba_noise)
 
 
 def _against_flower(work: str, cohort: int, replies: list[Model], at_least: float | None) -> Row:

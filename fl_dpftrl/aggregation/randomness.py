@@ -6,19 +6,22 @@ purpose only, and `derive` another for the next.
 
 import hashlib
 import hmac
-import math
 import secrets
-from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from fl_dpftrl import checks
-from fl_dpftrl.mechanisms.contract import Floats
+from fl_dpftrl.aggregation.kernels import numpy_noise
+from fl_dpftrl.mechanisms.contract import Doubles
 
 KEY_BYTES = 32
 _BLOCK_BYTES = 16
+# A word below this has too few digits for a float64.
+_SMALL_WORD = np.uint64(1 << 48)
+_ZEROS = memoryview(bytes(1 << 19))  # Saves a tile of noise from making its own.
 
 
 def new_key(seed: int | None, *labels: str | int) -> bytes:
@@ -38,8 +41,8 @@ def derive(key: bytes, *labels: str | int) -> bytes:
 def keystream(key: bytes, count: int, first_block: int = 0) -> NDArray[np.uint64]:
     """Return `count` uniform 64-bit words. Each block of the cipher makes two."""
     counter = modes.CTR(first_block.to_bytes(_BLOCK_BYTES, "big"))
-    stream = Cipher(algorithms.AES256(key), counter).encryptor().update(bytes(8 * count))
-    return np.frombuffer(stream, "<u8")
+    zeros = _ZEROS[: 8 * count] if 8 * count <= len(_ZEROS) else bytes(8 * count)
+    return np.frombuffer(Cipher(algorithms.AES256(key), counter).encryptor().update(zeros), "<u8")
 
 
 def uniform(key: bytes, size: int) -> NDArray[np.float64]:
@@ -47,39 +50,34 @@ def uniform(key: bytes, size: int) -> NDArray[np.float64]:
     return (keystream(key, size) >> 11) * 2.0**-53
 
 
-def normal(
-    key: bytes, size: int, dtype: DTypeLike = np.float64, *, start: int = 0, fast: bool = False
-) -> Floats:
+def normal(key: bytes, size: int, *, start: int = 0, loops: ModuleType = numpy_noise) -> Doubles:
     """Return values `start` to `start + size` of the key's endless standard normal sequence.
 
-    Block i of the keystream makes values 2i and 2i + 1. `fast` needs Numba, and changes the last
-    digits of float32 values.
+    Block i of the keystream makes values 2i and 2i + 1. Other `loops` change only the last digit.
     """
     first_block, skipped = divmod(start, 2)
     words = keystream(key, 2 * ((skipped + size + 1) // 2), first_block)
-    values: Floats
-    if fast and np.dtype(dtype) == np.float32:
-        values = import_module("fl_dpftrl.aggregation.kernels.numba_normal").box_muller(words)
-    else:
-        values = box_muller(words, dtype)
+    values: Doubles = loops.box_muller(words)
+    for pair in np.flatnonzero(words[0::2] < _SMALL_WORD).tolist():
+        fine = np.array([_fraction(key, first_block + pair, int(words[2 * pair]))])
+        values[2 * pair :][:2] = numpy_noise.polar(fine, words[2 * pair + 1 :][:1])
     return values[skipped : skipped + size]
 
 
-def box_muller(words: NDArray[np.uint64], dtype: DTypeLike) -> Floats:
-    """Return two normal values for each two words: one for the radius, then one for the angle."""
-    radius = np.sqrt(-2 * _log_uniform(words[0::2]).astype(dtype, copy=False))
-    angle = words[1::2].view("<i8").astype(dtype)
-    angle *= math.pi * 2.0**-63
-    values: Floats = np.empty(len(words), dtype)
-    np.multiply(radius, np.cos(angle), out=values[0::2])
-    np.multiply(radius, np.sin(angle), out=values[1::2])
-    return values
-
-
-def laplace(key: bytes, size: int) -> NDArray[np.float64]:
+def laplace(key: bytes, size: int) -> Doubles:
     """Return Laplace values of scale 1."""
     words = keystream(key, 2 * size)
-    return np.where(words[1::2] & 1, 1.0, -1.0) * _log_uniform(words[0::2])
+    fractions = (words[0::2] + 0.5) * 2.0**-64
+    for block in np.flatnonzero(words[0::2] < _SMALL_WORD).tolist():
+        fractions[block] = _fraction(key, block, int(words[2 * block]))
+    return np.where(words[1::2] & 1, 1.0, -1.0) * np.log(fractions)
+
+
+def dither(key: bytes, span: slice) -> NDArray[np.int32]:
+    """Return that span of the key's endless sequence of uniform 32-bit numbers."""
+    first_block, skipped = divmod(span.start, 4)
+    count = skipped + span.stop - span.start
+    return keystream(key, (count + 1) // 2, first_block).view("<i4")[skipped:count]
 
 
 def sample(key: bytes, population: int, count: int) -> NDArray[np.int64]:
@@ -98,13 +96,11 @@ def sample(key: bytes, population: int, count: int) -> NDArray[np.int64]:
     return np.array(chosen, np.int64)
 
 
-def _log_uniform(words: NDArray[np.uint64]) -> NDArray[np.float64]:
-    """Return ln u, with u uniform in (0, 1].
+def _fraction(key: bytes, block: int, word: int) -> float:
+    """Return a uniform number in (0, 1), whose first 64 bits are `word`, to 1,024 bits.
 
-    Small words convert exactly, so all 64 bits shape the tail: it ends at −45, or 9.49 standard
-    deviations of a normal value, where 24 bits would end it at 5.9.
+    Small fractions make the tails. With 64 bits those would thin out, and end at 9.5 standard
+    deviations of a normal value. These are as fine as float64 out to 37.
     """
-    u = words.astype(np.float64)
-    u += 0.5
-    u *= 2.0**-64
-    return np.log(u, out=u)
+    more = int.from_bytes(keystream(derive(key, "tail", block), 15).tobytes())
+    return (word << 960 | more | 1) / (1 << 1024)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dpftrl import checks
-from fl_dpftrl.mechanisms.contract import Doubles, Draw, Floats, seal
+from fl_dpftrl.mechanisms.contract import Doubles, Draw, seal
 from fl_dpftrl.mechanisms.streams import substitute
 from fl_dpftrl.mechanisms.toeplitz import lower_toeplitz, most_bands, reciprocal
 from fl_dpftrl.privacy.participation import Participation
@@ -50,6 +50,10 @@ class ScaledToeplitz:
         """The first column of M."""
         return np.asarray(self._reciprocal / self.column_scales / self.row_scales[0])
 
+    @cached_property
+    def fresh_noise(self) -> float:
+        return float(1 / (self.coefficients[0] * (self.row_scales * self.column_scales).max()))
+
     def sensitivity(self, rule: Participation, released: int) -> Sensitivity:
         require_orthogonal(len(self.coefficients), rule)
         lengths = squared_lengths(self.coefficients, self.row_scales[:released])
@@ -70,7 +74,7 @@ class ScaledToeplitz:
         matrix /= self.row_scales
         return matrix
 
-    def step(self, t: int, draw: Draw, buffers: Floats) -> Floats:
+    def step(self, t: int, draw: Draw, buffers: Doubles) -> Doubles:
         scales = self.row_scales[t] * self.column_scales[t::-1][: len(self.coefficients)]
         return substitute(self.coefficients[: len(scales)] * scales, t, draw, buffers)
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dpftrl import checks
-from fl_dpftrl.mechanisms.contract import Doubles, Draw, Floats, seal
+from fl_dpftrl.mechanisms.contract import Doubles, Draw, seal
 from fl_dpftrl.mechanisms.streams import combine_draws
 from fl_dpftrl.mechanisms.toeplitz import Toeplitz, most_bands, padded, reciprocal
 
@@ -38,5 +38,5 @@ class BandedInverse(Toeplitz):
     def noise_column(self) -> Doubles:
         return padded(self.coefficients, self.rounds)
 
-    def step(self, t: int, draw: Draw, buffers: Floats) -> Floats:
+    def step(self, t: int, draw: Draw, buffers: Doubles) -> Doubles:
         return combine_draws(self.coefficients[: t + 1], t, draw)

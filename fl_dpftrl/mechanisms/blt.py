@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fl_dpftrl.mechanisms.contract import Doubles, Draw, Floats, seal
+from fl_dpftrl.mechanisms.contract import Doubles, Draw, seal
 from fl_dpftrl.mechanisms.streams import weighted_sum
 from fl_dpftrl.mechanisms.toeplitz import Toeplitz
 
@@ -25,9 +25,8 @@ class BufferedToeplitz(Toeplitz):
     def __post_init__(self) -> None:
         for name, values in (("decays", self.decays), ("weights", self.weights)):
             seal(name, values, 1)
-            # Rounding a decay near 1 would change C, so a float32 stream must not have to.
-            if not (np.all((values >= 0) & (values <= 1)) and np.all(in_float32(values) == values)):
-                raise ValueError(f"{name} must be float32 values from 0 to 1.")
+            if not np.all((values >= 0) & (values <= 1)):
+                raise ValueError(f"{name} must be from 0 to 1.")
         if not len(self.decays) == len(self.weights) <= MAX_BUFFERS:
             raise ValueError(f"decays and weights must have one length, at most {MAX_BUFFERS}.")
 
@@ -50,11 +49,11 @@ class BufferedToeplitz(Toeplitz):
     def _norm(self) -> float:
         return float(np.linalg.norm(_series(self.decays, self.weights, self.rounds)))
 
-    def step(self, t: int, draw: Draw, buffers: Floats) -> Floats:
+    def step(self, t: int, draw: Draw, buffers: Doubles) -> Doubles:
         """Solve row t of C·x = z. Buffer j holds Σ decays[j]^(t − 1 − s)·x[s] over s < t."""
         noise = draw(t, 0)
         noise *= self._norm
-        noise -= weighted_sum(self.weights.astype(buffers.dtype), buffers)
+        noise -= weighted_sum(self.weights, buffers)
         for decay, buffer in zip(self.decays.tolist(), buffers, strict=True):
             buffer *= decay
             buffer += noise
@@ -63,7 +62,3 @@ class BufferedToeplitz(Toeplitz):
 
 def _series(decays: Doubles, weights: Doubles, length: int) -> Doubles:
     return np.concatenate([[1.0], weights @ decays[:, None] ** np.arange(length - 1)])
-
-
-def in_float32(values: Doubles) -> Doubles:
-    return values.astype(np.float32).astype(np.float64)

@@ -12,7 +12,7 @@ from fl_dpftrl.privacy.sensitivity import Sensitivity
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Doubles: TypeAlias = NDArray[np.float64]
 
-Draw: TypeAlias = Callable[[int, int], Floats]
+Draw: TypeAlias = Callable[[int, int], Doubles]
 """`draw(round, index)`: one row of Z, on the coordinates at hand, in an array of the caller's own.
 
 The same arguments give the same standard normal values, and other arguments independent ones.
@@ -27,6 +27,8 @@ class Mechanism(Protocol):
     One whose C is banded also has `bands`, which sampling needs.
     """
 
+    def __hash__(self) -> int: ...
+
     @property
     def rounds(self) -> int:
         """The number of rows of A."""
@@ -39,6 +41,10 @@ class Mechanism(Protocol):
     def lookback(self) -> int:
         """How many earlier rounds' draws `step` may ask for again."""
 
+    @property
+    def fresh_noise(self) -> float:
+        """The least weight, over the rounds, that a row of M gives its own round's last draw."""
+
     def sensitivity(self, rule: Participation, released: int) -> Sensitivity:
         """The sensitivity of what the first `released` ≥ 1 rounds release. It never falls."""
 
@@ -48,12 +54,11 @@ class Mechanism(Protocol):
     def noising_matrix(self) -> Doubles:
         """M = A⁻¹·B, with one row a round and one column a draw, by round and then by index."""
 
-    def step(self, t: int, draw: Draw, buffers: Floats) -> Floats:
+    def step(self, t: int, draw: Draw, buffers: Doubles) -> Doubles:
         """Return row t of M·Z, and advance `buffers` in place.
 
-        `buffers` has `stored` rows, is zero before round 0, and has the draws' width and type.
-        Coordinates do not interact, so a caller may run a round tile by tile. The row has the
-        draws' type, or is float64 where it weighs draws by entries of M.
+        `buffers` has `stored` rows, is zero before round 0, and has the draws' width. Coordinates
+        do not interact, so a caller may run a round tile by tile. The caller may change the row.
         """
 
 

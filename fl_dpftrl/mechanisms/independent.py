@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fl_dpftrl.mechanisms.contract import Doubles, Draw, Floats
+from fl_dpftrl.mechanisms.contract import Doubles, Draw
 from fl_dpftrl.mechanisms.toeplitz import Toeplitz, padded
 
 
@@ -24,5 +24,5 @@ class Independent(Toeplitz):
     def noise_column(self) -> Doubles:
         return self.column
 
-    def step(self, t: int, draw: Draw, buffers: Floats) -> Floats:
+    def step(self, t: int, draw: Draw, buffers: Doubles) -> Doubles:
         return draw(t, 0)

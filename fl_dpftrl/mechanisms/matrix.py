@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg.lapack import dtrtri
 
-from fl_dpftrl.mechanisms.contract import Doubles, Draw, Floats, seal
+from fl_dpftrl.mechanisms.contract import Doubles, Draw, seal
 from fl_dpftrl.mechanisms.streams import combine_draws, substitute
 from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.privacy.sensitivity import Sensitivity
@@ -16,7 +16,7 @@ from fl_dpftrl.privacy.sensitivity.columns import are_orthogonal, column_sensiti
 from fl_dpftrl.privacy.sensitivity.matrix import matrix_sensitivity, sensitivity_profile
 
 MAX_ROUNDS = 4096
-# Sensitivity is computed from C and noise from its inverse, so the two must agree in float32.
+# Sensitivity is computed from C and noise from its inverse, so the two must agree closely.
 _MAX_CONDITION = 1e6
 _ENTRY_RANGE = 1e12
 
@@ -64,6 +64,10 @@ class Matrix:
     def lookback(self) -> int:
         return 0 if self.stored else bands_of(self._inverse) - 1
 
+    @cached_property
+    def fresh_noise(self) -> float:
+        return float(1 / np.abs(np.diag(self.matrix)).max())
+
     def sensitivity(self, rule: Participation, released: int) -> Sensitivity:
         if (rule, released) not in self._sensitivities:
             self._sensitivities[rule, released] = self._sensitivity(rule, released)
@@ -85,7 +89,7 @@ class Matrix:
     def noising_matrix(self) -> Doubles:
         return self._inverse.copy()
 
-    def step(self, t: int, draw: Draw, buffers: Floats) -> Floats:
+    def step(self, t: int, draw: Draw, buffers: Doubles) -> Doubles:
         if self.stored:
             return substitute(self.matrix[t, t::-1][: self.bands], t, draw, buffers)
         return combine_draws(self._inverse[t, t::-1][: self.lookback + 1], t, draw)

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fl_dpftrl.mechanisms.contract import Doubles, Draw, Floats
+from fl_dpftrl.mechanisms.contract import Doubles, Draw
 from fl_dpftrl.mechanisms.toeplitz import Toeplitz, padded
 
 
@@ -23,7 +23,7 @@ class Prefix(Toeplitz):
     def noise_column(self) -> Doubles:
         return padded(np.array([1.0, -1.0]), self.rounds)
 
-    def step(self, t: int, draw: Draw, buffers: Floats) -> Floats:
+    def step(self, t: int, draw: Draw, buffers: Doubles) -> Doubles:
         noise = draw(t, 0)
         if t > 0:
             noise -= draw(t - 1, 0)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from fl_dpftrl.mechanisms.contract import Doubles, Draw, Floats
+from fl_dpftrl.mechanisms.contract import Doubles, Draw
 
 
-def substitute(row_of_c: Doubles, t: int, draw: Draw, buffers: Floats) -> Floats:
+def substitute(row_of_c: Doubles, t: int, draw: Draw, buffers: Doubles) -> Doubles:
     """Solve row t of C·x = z, with the last few x in `buffers` as a ring."""
     noise = draw(t, 0)
     if len(row_of_c) > 1:
-        weights = np.zeros(min(t, len(buffers)), buffers.dtype)
+        weights = np.zeros(min(t, len(buffers)))
         weights[(t - np.arange(1, len(row_of_c))) % len(buffers)] = row_of_c[1:]
         noise -= weighted_sum(weights, buffers[: len(weights)])
     noise /= float(row_of_c[0])
@@ -18,17 +18,15 @@ def substitute(row_of_c: Doubles, t: int, draw: Draw, buffers: Floats) -> Floats
     return noise
 
 
-def weighted_sum(weights: Floats, rows: Floats) -> Floats:
+def weighted_sum(weights: Doubles, rows: Doubles) -> Doubles:
     # With one row, `@` leaves BLAS for a loop that is ten times slower.
     return weights * rows[0] if len(rows) == 1 else weights @ rows
 
 
-def combine_draws(row_of_m: Doubles, t: int, draw: Draw) -> Floats:
-    """Row t of M·Z, from this round's draw and earlier ones made again.
-
-    It is float64 for any draws. Rounding M would change C by that times its condition number.
-    """
-    noise: Floats = np.multiply(draw(t, 0), row_of_m[0], dtype=np.float64)
-    for lag in range(1, len(row_of_m)):
-        noise += np.multiply(draw(t - lag, 0), row_of_m[lag], dtype=np.float64)
+def combine_draws(row_of_m: Doubles, t: int, draw: Draw) -> Doubles:
+    """Row t of M·Z, from earlier draws made again. This round's comes last, and is rounded once."""
+    oldest = len(row_of_m) - 1
+    noise = draw(t - oldest, 0) * float(row_of_m[oldest])
+    for lag in reversed(range(oldest)):
+        noise += draw(t - lag, 0) * row_of_m[lag]
     return noise

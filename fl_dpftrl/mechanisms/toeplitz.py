@@ -1,6 +1,7 @@
 """What all mechanisms with a Toeplitz C share. Its inverse M is Toeplitz too."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import numpy as np
 from scipy.linalg import toeplitz
@@ -27,6 +28,10 @@ class Toeplitz(ABC):
     @abstractmethod
     def noise_column(self) -> Doubles:
         """The first column of M."""
+
+    @cached_property
+    def fresh_noise(self) -> float:
+        return float(self.noise_column[0])
 
     def sensitivity(self, rule: Participation, released: int) -> Sensitivity:
         return toeplitz_sensitivity(self.column[:released], rule)

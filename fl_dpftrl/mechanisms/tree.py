@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dpftrl import checks
-from fl_dpftrl.mechanisms.contract import Doubles, Draw, Floats
+from fl_dpftrl.mechanisms.contract import Doubles, Draw
 from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.privacy.sensitivity import Sensitivity
 from fl_dpftrl.privacy.sensitivity.tree import tree_sensitivity
@@ -32,6 +32,10 @@ class Tree:
     def stored(self) -> int:
         """One finished left half for each height that has a parent."""
         return self.period.bit_length() - 1
+
+    @property
+    def fresh_noise(self) -> float:
+        return self._weight(self.stored)
 
     def sensitivity(self, rule: Participation, released: int) -> Sensitivity:
         return tree_sensitivity(self.rounds, self.period, rule, released)
@@ -60,7 +64,7 @@ class Tree:
                 add_estimate(row, t - (1 << height), height, -1.0)
         return matrix
 
-    def step(self, t: int, draw: Draw, buffers: Floats) -> Floats:
+    def step(self, t: int, draw: Draw, buffers: Doubles) -> Doubles:
         top = self._height(t)
         estimate = draw(t, 0 if self.honaker else top)
         if self.honaker:

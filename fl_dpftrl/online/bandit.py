@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 
 from fl_dpftrl import checks
 from fl_dpftrl.aggregation import randomness
+from fl_dpftrl.aggregation.precision import grid_for
 from fl_dpftrl.online.feedback import check_horizon, finite_array
 
 _DRAWS_PER_KEY = 1024
+# In ε. A draw is off by under 710 · 2⁻⁵⁰, which moves both edges of a cell 1/362 of it wide.
+_ROUNDING = 2e-9
 
 
 class BatchedBandit:
@@ -58,7 +61,10 @@ class BatchedBandit:
             checks.whole("seed", seed, at_least=0)
 
         # One loss in [0, 1] enters one batch, and moves its mean by at most 1 / batch_size.
-        self._noise_scale = 1 / (self._batch_size * self._epsilon)
+        # The mean's own rounding is off by under batch_size · 2⁻⁵³, with the loss and without.
+        moved = 1 / self._batch_size + self._batch_size * 2.0**-51
+        self._noise_scale = moved / (self._epsilon - _ROUNDING)
+        self._grid = grid_for(self._noise_scale)
         batches = math.ceil(self._horizon / self._batch_size)
         second_moment = 1 + 2 * self._noise_scale**2
         self._learning_rate = math.sqrt(2 * math.log(arms) / (batches * arms * second_moment))
@@ -94,6 +100,7 @@ class BatchedBandit:
         if self._steps % self._batch_size == 0:
             noise = self._noise_scale * next(self._laplace)
             noisy_mean = self._batch_loss / self._batch_size + noise
+            noisy_mean = round(noisy_mean / self._grid) * self._grid
             self._estimates[self._arm] += noisy_mean / self._probability
             self._open_batch()
 

@@ -40,6 +40,7 @@ class _BallLearner(ABC):
         self._horizon = plan.rounds if horizon is None else horizon
         self._batch_size = batch_size
         self._noise = NoiseStream(plan.factorization, self._dim, np.float64, seed=seed)
+        self._scale = plan.multiplier_for(self._dim) * self._clipping_norm
         self._origin = np.zeros(self._dim)
         self._batch = ClippedSum(self._origin, self._clipping_norm, self._batch_size)
         self._point = np.zeros(self._dim)
@@ -69,8 +70,7 @@ class _BallLearner(ABC):
         self._batch.add([gradient])
         self._steps += 1
         if self._steps % self._batch_size == 0 or self._steps == self._horizon:
-            scale = self._plan.noise_multiplier * self._clipping_norm
-            total = self._noise.added_to(self._batch.total, scale)
+            total = self._noise.added_to(self._batch.total, self._scale)
             self._batch = ClippedSum(self._origin, self._clipping_norm, self._batch_size)
             point = self._move(total / self._batch_size)
             self._point = point / max(1.0, math.sqrt(point @ point) / self._radius)

@@ -12,7 +12,10 @@ from scipy.special import expit
 
 from fl_dpftrl import checks
 from fl_dpftrl.aggregation import randomness
+from fl_dpftrl.aggregation.noise import NoiseStream
 from fl_dpftrl.online.feedback import finite_array
+from fl_dpftrl.plans.plan import Plan
+from fl_dpftrl.plans.planning import make_plan
 from fl_dpftrl.privacy.accounting import mu_for
 
 # Rows are divided by the clipping norm, so one row's loss is 1-Lipschitz and ¼-smooth.
@@ -40,10 +43,15 @@ def calibrate(epsilon: float, delta: float, regularization: float) -> Calibratio
     curvature_cost = -math.log1p(-_SMOOTHNESS / regularization)
     share = 1 - _OUTPUT_SHARE
     objective_mu = mu_for(share * epsilon - curvature_cost, share * delta / 2)
-    output_mu = mu_for(_OUTPUT_SHARE * epsilon, _OUTPUT_SHARE * delta)
     # With or without a row, the solver stops within tolerance/λ of the minimiser.
     output_sensitivity = 2 * _GRADIENT_TOLERANCE / regularization
-    return Calibration(regularization, 1 / objective_mu, output_sensitivity / output_mu)
+    output_noise = output_sensitivity * _output_plan(epsilon, delta).noise_multiplier
+    return Calibration(regularization, 1 / objective_mu, output_noise)
+
+
+def _output_plan(epsilon: float, delta: float) -> Plan:
+    epsilon, delta = _OUTPUT_SHARE * epsilon, _OUTPUT_SHARE * delta
+    return make_plan(rounds=1, epsilon=epsilon, delta=delta, mechanism="independent")
 
 
 class ObjectivePerturbation:
@@ -83,7 +91,7 @@ class ObjectivePerturbation:
         classes: Sequence[Any] = (0, 1),
         seed: int | None = None,
     ) -> None:
-        self._epsilon = checks.real("epsilon", epsilon, above=0)
+        self._epsilon = checks.real("epsilon", epsilon, at_least=1e-4)
         self._delta = checks.real("delta", delta, above=0, below=1)
         self._clipping_norm = checks.real(
             "clipping_norm", clipping_norm, at_least=1e-100, at_most=1e100
@@ -124,13 +132,14 @@ class ObjectivePerturbation:
         rows = self._unit_rows(X)
         signed_rows = rows * self._signs(y, len(rows))[:, np.newaxis]
 
-        def noise(purpose: str, scale: float) -> NDArray[np.float64]:
-            key = randomness.new_key(self._seed, purpose)
-            return np.asarray(scale * randomness.normal(key, rows.shape[1]))
-
-        tilt = noise("objective", self._calibration.objective_noise)
-        weights = minimise(signed_rows, self._calibration.regularization, tilt)
-        self._weights = weights + noise("output", self._calibration.output_noise)
+        size, calibration = rows.shape[1], self._calibration
+        draws = randomness.normal(randomness.new_key(self._seed, "objective"), size)
+        tilt = calibration.objective_noise * draws
+        weights = minimise(signed_rows, calibration.regularization, tilt)
+        plan = _output_plan(self._epsilon, self._delta)
+        scale = calibration.output_noise * plan.multiplier_for(size) / plan.noise_multiplier
+        output = NoiseStream(plan.factorization, size, np.float64, seed=self._seed)
+        self._weights = output.added_to(weights, scale)
         return self
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
@@ -204,7 +213,8 @@ def minimise(
     for _ in range(_NEWTON_STEPS):
         slope = gradient(point)
         norm = np.linalg.norm(slope)
-        if norm <= _GRADIENT_TOLERANCE:
+        # The other half pays for rounding in the gradient, and in the draws of the tilt.
+        if norm <= _GRADIENT_TOLERANCE / 2:
             return point
         direction, _ = cg(hessian(point), slope, rtol=1e-3)
         length = 1.0

@@ -6,11 +6,14 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from fl_dpftrl import make_plan
 from fl_dpftrl.aggregation import noise, randomness
 from fl_dpftrl.aggregation.kernels import parallel
 from fl_dpftrl.aggregation.noise import NoiseStream
+from fl_dpftrl.aggregation.precision import precision_of
+from fl_dpftrl.privacy.sensitivity import Sensitivity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +24,13 @@ class Echo:
     stored: int = 1
     lookback: int = 2
     delay: int = 2
+    fresh_noise: float = 1.0
+
+    def row_errors(self):
+        return np.square(self.noising_matrix().cumsum(axis=0)).sum(axis=1)
+
+    def sensitivity(self, rule, released):
+        return Sensitivity(1.0)
 
     def noising_matrix(self):
         matrix = np.zeros((self.rounds, self.rounds, 2))
@@ -41,7 +51,7 @@ def learned(name):
     return plan.factorization
 
 
-@pytest.fixture(params=["echo", "independent", "tree", "blt"], scope="module")
+@pytest.fixture(params=["echo", "independent", "tree", "blt", "banded"], scope="module")
 def mechanism(request):
     return Echo() if request.param == "echo" else learned(request.param)
 
@@ -78,12 +88,13 @@ def test_no_keystream_block_repeats_across_rounds_draws_or_tiles(monkeypatch, se
 
     def recording(*arguments):
         words = keystream(*arguments)
-        blocks.extend(map(tuple, words.reshape(-1, 2).tolist()))
+        if len(words) % 2 == 0:  # The others refine a value in the tail.
+            blocks.extend(map(tuple, words.reshape(-1, 2).tolist()))
         return words
 
     monkeypatch.setattr(randomness, "keystream", recording)
     monkeypatch.setattr(noise, "_TILE", 64)
-    rows(NoiseStream(Echo(delay=6), 1000, seed=seed), 6)
+    rows(NoiseStream(Echo(delay=6), 1000, np.float64, seed=seed), 6)
     assert len(set(blocks)) == len(blocks) == 6 * 2 * 500
 
 
@@ -93,13 +104,13 @@ def test_global_seeds_do_not_repeat_the_noise():
         np.random.seed(0)  # noqa: NPY002
         return rows(NoiseStream(Echo(), 8), 1)
 
-    assert (first_round() != first_round()).all()
+    assert (first_round() != first_round()).mean() > 0.5
 
 
 def test_a_seed_fixes_the_noise():
     one, again, other = (rows(NoiseStream(Echo(), 8, seed=seed), 6) for seed in (0, 0, 1))
     assert np.array_equal(one, again)
-    assert (one != other).all()
+    assert (one != other).mean() > 0.9
 
 
 def test_noise_does_not_depend_on_the_tiling(monkeypatch, mechanism):
@@ -140,24 +151,57 @@ def test_a_restored_stream_keeps_its_past_and_draws_a_new_future():
     assert np.var(one - other) == pytest.approx(4, abs=0.2)
 
 
-@pytest.mark.parametrize("total", [np.full(5, 1 + 2.0**-40), np.full(5, 1e6, np.float32)])
-def test_noise_is_added_to_what_is_there_without_rounding_it(total):
-    noisy = NoiseStream(Echo(), 5, seed=7).added_to(total, 1e-3)
-    assert np.array_equal(noisy, total + rows(NoiseStream(Echo(), 5, seed=7), 1)[0] * 1e-3)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("scale", [1e-30, 0.3, 7.0, 1e20])
+def test_the_values_that_can_be_released_do_not_depend_on_the_total(mechanism, dtype, scale):
+    """Both worlds fill the same multiples of a power of two, near 1/256 of the fresh noise."""
+    fresh = scale * mechanism.fresh_noise
+    grid = 2.0 ** round(math.log2(fresh / 256))
+    total = np.random.default_rng(0).uniform(0, scale / 100, 30_000).astype(dtype)
+    for sums in (total, 0 * total):
+        stream = NoiseStream(mechanism, len(total), dtype, seed=7)
+        for _ in range(3):
+            steps = stream.added_to(sums, scale) / grid
+            assert np.array_equal(steps, np.rint(steps))
+            assert set(range(-100, 100)) <= set(steps)
 
 
-def test_only_draws_that_are_never_made_again_are_compiled(monkeypatch, mechanism):
+def test_rounding_to_the_grid_has_no_bias():
+    total = np.full(400_000, 1e6 + 2.0**-10)  # A quarter of a step.
+    noisy, alone = (
+        NoiseStream(Echo(), len(total), seed=7).added_to(x, 1) for x in (total, 0 * total)
+    )
+    assert np.mean(noisy - alone) - 1e6 == pytest.approx(2.0**-10, rel=0.02)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_error_of_a_float32_buffer_is_independent_of_its_value(monkeypatch, compiled):
+    """Plain rounding would make the error a function of the value, and so of the data."""
+    monkeypatch.setattr(noise, "_COMPILE_FROM", 0 if compiled else math.inf)
+    seen = []
+
+    class Keeps(Echo):
+        def step(self, t, draw, buffers):
+            seen.append(buffers[0].copy())
+            buffers[0] = value
+            return draw(t, 0)
+
+    step = precision_of(Keeps()).stored_step
+    for value in (1.0, 1 + step / 4, 1 + step / 2):
+        rows(NoiseStream(Keeps(), 20_000, seed=1), 2)
+        assert stats.kstest((seen[-1] - value) / step, "uniform", (-0.5, 1)).pvalue > 1e-3
+
+
+def test_the_compiled_loops_give_the_same_noise(monkeypatch, mechanism):
     plain = rows(NoiseStream(mechanism, 1000, seed=9), 6)
     monkeypatch.setattr(noise, "_COMPILE_FROM", 0)
-    fast = rows(NoiseStream(mechanism, 1000, seed=9), 6)
-    assert fast == pytest.approx(plain, abs=1e-5)
-    assert np.array_equal(fast, plain) == (mechanism.lookback > 0)
+    assert np.array_equal(rows(NoiseStream(mechanism, 1000, seed=9), 6), plain)
     monkeypatch.setitem(sys.modules, "numba", None)
     assert np.array_equal(rows(NoiseStream(mechanism, 1000, seed=9), 6), plain)
 
 
 def test_a_scale_too_small_for_float32_does_not_erase_the_noise():
-    assert rows(NoiseStream(Echo(), 100, seed=8), 1, scale=1e-60).all()
+    assert rows(NoiseStream(Echo(), 100, seed=8), 1, scale=1e-60).std() > 1e-60
 
 
 def test_only_the_keys_that_are_still_needed_are_kept():

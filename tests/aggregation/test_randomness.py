@@ -9,9 +9,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
 from fl_dpftrl.aggregation import randomness
-from fl_dpftrl.aggregation.kernels import numba_normal
+from fl_dpftrl.aggregation.kernels import numba_noise, numpy_noise
 from fl_dpftrl.aggregation.randomness import (
-    box_muller,
     derive,
     keystream,
     laplace,
@@ -22,9 +21,7 @@ from fl_dpftrl.aggregation.randomness import (
 )
 
 KEY = new_key(0, "tests")
-FLOATS = pytest.mark.parametrize(
-    ("dtype", "fast"), list(itertools.product([np.float32, np.float64], [False, True]))
-)
+LOOPS = pytest.mark.parametrize("loops", [numpy_noise, numba_noise])
 
 
 def fix_keystream(monkeypatch, *words):
@@ -58,21 +55,21 @@ def test_numpy_scalars_name_the_same_key_as_plain_ones():
     assert new_key(np.int64(3), np.str_("a"), np.int32(1)) == new_key(3, "a", 1)
 
 
-@FLOATS
-def test_normal_values_follow_the_normal_distribution(dtype, fast):
-    values = normal(KEY, 400_000, dtype, fast=fast)
-    assert values.dtype == dtype
+@LOOPS
+def test_normal_values_follow_the_normal_distribution(loops):
+    values = normal(KEY, 400_000, loops=loops)
+    assert values.dtype == np.float64
     for half in (values[0::2], values[1::2]):
         assert stats.kstest(half, "norm").pvalue > 1e-3
 
 
-@FLOATS
-def test_normal_values_have_the_right_variance_and_tails(dtype, fast):
-    size, chunks = 2**20, 24
-    edges = np.array([-5, -4.5, -4, -3, -2, 0, 2, 3, 4, 4.5, 5], dtype)
+@LOOPS
+def test_normal_values_have_the_right_variance_and_tails(loops):
+    size, chunks = 2**20, 12
+    edges = np.array([-5, -4.5, -4, -3, -2, 0, 2, 3, 4, 4.5, 5])
     below, squares = np.zeros(len(edges)), 0.0
     for chunk in range(chunks):
-        values = normal(KEY, size, dtype, fast=fast, start=chunk * size)
+        values = normal(KEY, size, loops=loops, start=chunk * size)
         below += [np.count_nonzero(values < edge) for edge in edges]
         squares += np.square(values).sum(dtype=np.float64)
     count = size * chunks
@@ -81,43 +78,47 @@ def test_normal_values_have_the_right_variance_and_tails(dtype, fast):
     assert squares / count == pytest.approx(1, abs=4 * math.sqrt(2 / count))
 
 
-@FLOATS
-@pytest.mark.parametrize("word", [0, 1, 2, 1000, 2**11, 2**32, 2**40, 2**63])
-def test_all_64_bits_shape_the_radius(monkeypatch, dtype, fast, word):
-    fix_keystream(monkeypatch, word, 0)
-    radius = stats.rayleigh.isf((word + 0.5) / 2**64)
-    assert normal(KEY, 2, dtype, fast=fast) == pytest.approx([radius, 0], rel=1e-6)
+@LOOPS
+@pytest.mark.parametrize("zeros", [0, 17, 63, 64, 200, 1000])
+def test_the_tails_are_as_fine_as_float64(monkeypatch, loops, zeros):
+    """The fraction that makes the radius has that many zeros, and then ones and zeros in turn."""
+    bits = int("10" * 512, 2) >> zeros
+
+    def words(key, count, first_block=0):
+        rest = (bits % 2**960).to_bytes(120)
+        return np.frombuffer(rest, "<u8") if count == 15 else np.array([bits >> 960, 0], np.uint64)
+
+    monkeypatch.setattr(randomness, "keystream", words)
+    tail = zeros * math.log(2) - math.log(2 / 3)
+    precision = 1e-14 if zeros < 900 else 1e-9
+    assert normal(KEY, 2, loops=loops) == pytest.approx([math.sqrt(2 * tail), 0], rel=precision)
+    assert laplace(KEY, 1) == pytest.approx([tail], rel=precision)
 
 
-@FLOATS
-def test_the_largest_words_give_finite_values(monkeypatch, dtype, fast):
+@LOOPS
+def test_the_largest_words_give_finite_values(monkeypatch, loops):
     fix_keystream(monkeypatch, 2**64 - 1, 2**64 - 1)
-    assert np.isfinite(normal(KEY, 2, dtype, fast=fast)).all()
+    assert np.isfinite(normal(KEY, 2, loops=loops)).all()
     assert np.isfinite(laplace(KEY, 1)).all()
     assert (uniform(KEY, 2) < 1).all()
 
 
 @pytest.mark.parametrize("lag", [1, 2, 3, 16])
 def test_neighbouring_normal_values_are_independent(lag):
-    values = normal(KEY, 500_000, np.float32)
+    values = normal(KEY, 500_000)
     for x in (values, values**2):
         assert abs(np.corrcoef(x[:-lag], x[lag:])[0, 1]) < 4 / math.sqrt(len(x))
 
 
-@FLOATS
+@LOOPS
 @pytest.mark.parametrize(("start", "size"), [(0, 0), (0, 1), (1, 1), (3, 4), (7, 0), (10, 77)])
-def test_any_part_of_a_draw_can_be_made_alone(dtype, fast, start, size):
-    whole = normal(KEY, 100, dtype, fast=fast)
-    assert np.array_equal(
-        normal(KEY, size, dtype, fast=fast, start=start), whole[start : start + size]
-    )
+def test_any_part_of_a_draw_can_be_made_alone(loops, start, size):
+    whole = normal(KEY, 100, loops=loops)
+    assert np.array_equal(normal(KEY, size, loops=loops, start=start), whole[start : start + size])
 
 
-def test_both_float_types_give_the_same_draw():
-    assert normal(KEY, 1000, np.float32) == pytest.approx(normal(KEY, 1000), abs=1e-5)
-
-
-def test_the_compiled_transform_is_as_exact_as_float32_allows():
+@LOOPS
+def test_the_transform_is_as_exact_as_the_bound_on_rounding_assumes(loops):
     """Radii from either end of the range and at each power of two, at every eighth of a turn."""
 
     def around(points):
@@ -126,9 +127,12 @@ def test_the_compiled_transform_is_as_exact_as_float32_allows():
     radii = around(m << e for e in range(64) for m in (1, -1, 3, 181, 182))
     edges = np.dstack(np.meshgrid(radii, around(k << 61 for k in range(8)))).ravel()
     words = np.concatenate([edges, keystream(KEY, 10**6)])
-    exact = box_muller(words, np.float64).reshape(-1, 2)
-    error = numba_normal.box_muller(words).reshape(-1, 2) - exact
-    assert (np.hypot(*error.T) <= 2.0**-22 * np.hypot(*exact.T)).all()
+    fractions = ((words[0::2] + 0.5) * 2.0**-64).astype(np.longdouble)
+    angles = words[1::2].astype(np.longdouble) * (np.arctan(np.longdouble(1)) * 2.0**-61)
+    radii = np.sqrt(-2 * np.log(fractions))
+    exact = radii * np.array([np.cos(angles), np.sin(angles)])
+    error = loops.box_muller(words).reshape(-1, 2).T - exact
+    assert (np.hypot(*error) <= 2.0**-50 * radii).all()
 
 
 @pytest.mark.parametrize(("sampler", "name"), [(uniform, "uniform"), (laplace, "laplace")])

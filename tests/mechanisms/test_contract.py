@@ -102,7 +102,11 @@ def test_sensitivity_is_never_below_enumeration_and_equals_it_where_called_exact
 
 def test_the_stream_is_the_dense_matrix(plan):
     check_stream(plan)
-    check_stream(plan, np.float32, tolerance=1e-5)
+
+
+def test_fresh_noise_is_what_a_rounds_last_draw_weighs_at_least(plan):
+    weights = [abs(row[np.flatnonzero(row)[-1]]) for row in plan.noising_matrix()]
+    assert plan.factorization.fresh_noise == pytest.approx(min(weights))
 
 
 def test_errors_are_those_of_the_dense_matrix(plan):

@@ -67,10 +67,10 @@ def test_an_unusable_matrix_is_refused(matrix, complaint):
         own(matrix, rounds=3)
 
 
-def test_float32_draws_get_the_matrix_that_was_accounted_for_even_if_it_is_ill_conditioned():
+def test_draws_get_the_matrix_that_was_accounted_for_even_if_it_is_ill_conditioned():
     i = np.arange(200)
     plan = own(np.tril(toeplitz((i + 1) * (i + 2) / 2 * 0.977**i)))
-    units = np.eye(200, dtype=np.float32)
-    applied = stream(plan.factorization, lambda t, _: units[t].copy(), 200, np.float32)
-    implied = np.linalg.norm(np.linalg.inv(applied.astype(float)), axis=0).max()
+    units = np.eye(200)
+    applied = stream(plan.factorization, lambda t, _: units[t].copy(), 200)
+    implied = np.linalg.norm(np.linalg.inv(applied), axis=0).max()
     assert implied == pytest.approx(plan.sensitivity, rel=1e-8)

@@ -39,7 +39,9 @@ def test_the_measured_noise_gives_the_stated_epsilon(epsilon, batch):
     assert (bandit.epsilon, bandit.delta) == (epsilon, 0)
     assert sensitivity / np.abs(noise).mean() == pytest.approx(epsilon, rel=0.05)
     assert stats.kstest(noise, stats.laplace(scale=sensitivity / epsilon).cdf).pvalue > 0.001
-    assert len(np.unique(noise.round(10))) == len(noise)
+    steps = noise / 2.0 ** round(np.log2(sensitivity / epsilon / 256))
+    assert steps == pytest.approx(steps.round(), abs=1e-6)
+    assert abs(np.corrcoef(noise[:-1024], noise[1024:])[0, 1]) < 0.06
 
 
 def test_an_arm_is_drawn_with_the_probability_that_weights_its_loss():

@@ -216,3 +216,10 @@ def test_predicting_needs_the_columns_of_the_fit():
 def test_a_bad_argument_is_named(name, value, message):
     with pytest.raises(ValueError, match=message):
         model_of(**{name: value})
+
+
+def test_the_released_weights_lie_on_a_grid():
+    model = ObjectivePerturbation(epsilon=1, delta=1e-5).fit(np.eye(40), np.arange(40) % 2)
+    steps = model.coef_ / 2.0 ** round(np.log2(model._calibration.output_noise / 256))
+    assert np.array_equal(steps, steps.round())
+    assert (steps % 2).any()

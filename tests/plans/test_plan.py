@@ -7,8 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from dp_accounting import get_epsilon_gaussian
 
 from fl_dpftrl import make_plan
+from fl_dpftrl.aggregation.precision import precision_of
 from fl_dpftrl.mechanisms import MECHANISMS
 from fl_dpftrl.plans.statement import format_statement
 
@@ -99,3 +101,33 @@ def test_a_noising_matrix_too_large_for_memory_is_refused():
 def test_importing_the_package_loads_nothing_heavy():
     code = "import sys, fl_dpftrl; sys.exit(bool({'numpy', 'flwr'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+ROUNDED = [
+    {"mechanism": "blt", "min_separation": 20},
+    {"mechanism": "tree", "min_separation": 20},
+    {"mechanism": "banded", "min_separation": 20},
+    {"mechanism": "banded-inverse", "min_separation": 20},
+    {"mechanism": "independent", "min_separation": 1},
+    {"participation": "sampled", "population": 2000, "cohort": 100, "bands": 5},
+]
+
+
+@pytest.mark.parametrize("options", ROUNDED, ids=lambda o: o.get("mechanism", "sampled"))
+@pytest.mark.parametrize("size", [10**4, 10**10])
+def test_the_noise_pays_for_rounding_after_any_round(options, size):
+    """Three steps, from the real run to the exact one and back, fit into the stated ε and δ."""
+    plan = make_plan(rounds=60, epsilon=2, delta=1e-5, **options)
+    paid, each = plan.multiplier_for(size), precision_of(plan.factorization).mu_of_one_value
+    assert 1 < paid / plan.noise_multiplier < (1.0001 if size < 10**6 else 1.005)
+    for t in (1, 2, 7, 30, 60):
+        small = 1e-6 * plan.delta
+        slip = get_epsilon_gaussian(1 / (each * math.sqrt(size * t)), small)
+        delta = (plan.delta - small * (1 + math.exp(plan.epsilon))) * math.exp(-slip)
+        exact = plan.rule.epsilon(plan.factorization, paid, delta, t)
+        assert exact + 2 * slip <= plan.epsilon_after(t)
+
+
+def test_a_run_whose_rounding_cannot_be_paid_for_is_refused():
+    with pytest.raises(ValueError, match="would cost too much"):
+        make_plan(rounds=100, epsilon=1e-5, delta=1e-9, mechanism="tree").multiplier_for(10**9)

@@ -154,7 +154,7 @@ def test_a_new_checksum_does_not_make_an_edit_true(change):
         plan_file.loads(edited(sign=True, **change), "plan.json", Plan)
 
 
-@pytest.mark.parametrize("decays", [[1.5], [-0.5], [0.1], [np.nan], [0.5, 0.25, 0.125, 0.75]])
+@pytest.mark.parametrize("decays", [[1.5], [-0.5], [np.nan], [0.5, 0.25, 0.125, 0.75]])
 def test_parameters_outside_a_mechanisms_conditions_are_refused(decays):
     parameters = {**json.loads(TEXT)["parameters"], "decays": plan_file._encode(np.array(decays))}
     with pytest.raises(ValueError, match="damaged: decays"):

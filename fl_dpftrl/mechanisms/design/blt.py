@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy.special import expit
 
-from fl_dpftrl.mechanisms.blt import MAX_BUFFERS, BufferedToeplitz, in_float32
+from fl_dpftrl.mechanisms.blt import MAX_BUFFERS, BufferedToeplitz
 from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.mechanisms.design.objective import Request
 from fl_dpftrl.mechanisms.design.search import UNSTABLE, descend, spaced_loss
@@ -59,7 +59,9 @@ def _fit(request: Request, logits: Doubles) -> tuple[BufferedToeplitz, float]:
     gaps, value = descend(loss, np.diff(logits, prepend=0), steps=60, tolerance=1e-7, bounds=bounds)
     rates = expit(np.cumsum(gaps))
     weights = _residues(rates[0::2], rates[1::2])[0]
-    return BufferedToeplitz(n, in_float32(1 - rates[0::2]), in_float32(weights)), value
+    # Single precision keeps the search's last digits, which differ by processor, out of a plan.
+    decays, weights = (x.astype(np.float32).astype(np.float64) for x in (1 - rates[0::2], weights))
+    return BufferedToeplitz(n, decays, weights), value
 
 
 def _residues(poles: Doubles, zeros: Doubles) -> tuple[Doubles, Doubles, Doubles]:
