@@ -36,6 +36,13 @@ def real(
     raise ValueError(f"{name} must be a finite number{allowed}, and is {value!r}.")
 
 
+def flag(name: str, value: object) -> bool:
+    """Return `value` if it is a boolean. The string "false" would count as true."""
+    if isinstance(value, bool):
+        return value
+    raise ValueError(f"{name} must be True or False, and is {value!r}.")
+
+
 def choice(name: str, value: object, options: Collection[str]) -> str:
     """Return `value` if it is one of `options`."""
     if isinstance(value, str) and value in options:

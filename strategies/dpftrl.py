@@ -11,6 +11,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from fl_dpftrl import checks
 from fl_dpftrl.strategies.private_strategy import PrivateStrategy
 from fl_dpftrl.strategies.rehearsal import procedure
+from fl_dpftrl.strategies.rehearsal.ending import end_the_app
 from fl_dpftrl.strategies.rehearsal.report import Rehearsal
 from fl_dpftrl.strategies.rehearsal.updates import UpdateInspector
 from fl_dpftrl.strategies.replies.client_metrics import MetricMeans
@@ -71,6 +72,9 @@ class DPFTRL(PrivateStrategy, Strategy):
         The names of the records in the messages that are sent.
     state_dir
         A folder where each round is committed before it is released, to resume from.
+    allow_new_nodes
+        Resume although most of the run's earlier nodes are away and others are connected. Only
+        you can know that those are not the same nodes under new ids.
     seed
         For experiments only: whoever knows it can remove the noise.
 
@@ -94,6 +98,7 @@ class DPFTRL(PrivateStrategy, Strategy):
     ) -> list[Message]:
         """Open `next_round`, and return the messages for its cohort."""
         self._training = None
+        self._stop_at_a_rehearsal(grid, arrays, 600, config)
         opened = self._open_round(server_round, arrays, lambda: connected_nodes(grid))
         ours = self._terms(opened)
         content = self._content(ArrayRecord(opened.state.model), ConfigRecord({**config, **ours}))
@@ -164,12 +169,7 @@ class DPFTRL(PrivateStrategy, Strategy):
         if num_rounds is not None:
             last = checks.whole("num_rounds", num_rounds, at_least=0, at_most=last)
         _check_start("initial_arrays", initial_arrays, timeout)
-        if self._only_rehearse:
-            report = self.rehearse(grid, initial_arrays, timeout=timeout, train_config=train_config)
-            if not report.ok:
-                raise RuntimeError(str(report))
-            log.info("%s\nSet dpftrl.rehearse to false to train.", report)
-            return Result(arrays=initial_arrays)
+        self._stop_at_a_rehearsal(grid, initial_arrays, timeout, train_config)
         train_config = train_config or ConfigRecord()
         evaluate_config = evaluate_config or ConfigRecord()
 
@@ -233,6 +233,17 @@ class DPFTRL(PrivateStrategy, Strategy):
         content = self._content(ArrayRecord(state.model), config)
         count = checks.whole("nodes", nodes)
         return procedure.rehearse(grid, content, inspector, state, settings, count, timeout)
+
+    def _stop_at_a_rehearsal(
+        self, grid: Grid, arrays: ArrayRecord, timeout: float, config: ConfigRecord | None
+    ) -> None:
+        """With `dpftrl.rehearse`, this never returns: the app would save what it got back."""
+        if self._only_rehearse:
+            report = self.rehearse(grid, arrays, timeout=timeout, train_config=config)
+            if not report.ok:
+                raise RuntimeError(str(report))
+            log.info("%s\nThe app ends here. Set dpftrl.rehearse to false to train.", report)
+            end_the_app()
 
     def _rehearsal(self, state: TrainingState) -> tuple[dict[str, Any], procedure.Inspector]:
         """Our entries in a rehearsal's config, and what reads its replies."""

@@ -62,14 +62,11 @@ class PrivateStrategy(RoundSteps):
         arrayrecord_key: str = "arrays",
         configrecord_key: str = "config",
         state_dir: str | os.PathLike[str] | None = None,
+        allow_new_nodes: bool = False,
         seed: int | None = None,
     ) -> None:
         if not isinstance(plan, Plan):
             raise ValueError(f"plan must be a Plan from make_plan, and is {plan!r:.80}.")
-        if not isinstance(release_client_metrics, bool):
-            raise ValueError(
-                f"release_client_metrics must be True or False, and is {release_client_metrics!r}."
-            )
         records = (arrayrecord_key, configrecord_key)
         if not all(isinstance(key, str) for key in records) or len(set(records)) != 2:
             raise ValueError(
@@ -113,7 +110,8 @@ class PrivateStrategy(RoundSteps):
             fraction_evaluate=checks.real(
                 "fraction_evaluate", fraction_evaluate, at_least=0, at_most=1
             ),
-            release_client_metrics=release_client_metrics,
+            release_client_metrics=checks.flag("release_client_metrics", release_client_metrics),
+            allow_new_nodes=checks.flag("allow_new_nodes", allow_new_nodes),
             seed=None if seed is None else checks.whole("seed", seed, at_least=0),
             caveats=self._CAVEATS,
         )
@@ -141,6 +139,11 @@ class PrivateStrategy(RoundSteps):
     def state_dir(self) -> Path | None:
         """The state folder, as an absolute path."""
         return self._state_dir
+
+    @property
+    def min_available_nodes(self) -> int:
+        """The nodes that round 1 waits for. For silos, their number."""
+        return self._settings.quorum.before_round_1
 
     @property
     def named_keys(self) -> tuple[str, ...]:

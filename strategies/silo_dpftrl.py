@@ -51,7 +51,8 @@ class SiloDPFTRL(DPFTRL):
     clipping_norm
         The largest norm of one person's gradient.
     min_available_nodes
-        The number of silos. Round 1 waits for all of them, and later rounds wait only briefly.
+        The number of silos, which is required. Round 1 waits for all of them, and later rounds
+        wait only briefly. While more nodes than this are connected, no round is sent.
     min_cohort
         The fewest connected silos that a later round may be sent to. It defaults to 1.
     min_usable_replies
@@ -127,7 +128,7 @@ class SiloDPFTRL(DPFTRL):
             delta=plan.delta,
             most_units=protocol.most_units(self._settings.cohort),
             keys=tuple(slot.key for slot in layout.slots),
-            expected_units=-(-self._settings.cohort // max(1, self._settings.quorum.wanted)),
+            expected_units=-(-self._settings.cohort // self._settings.quorum.silos),
             reply_key=opener.public_key,
         )
 

@@ -19,7 +19,7 @@ _ZONES, _DROPOUTS = 0, 1
 class World:
     """Each node is online for `online_share` of a day, in a time zone of its own.
 
-    Where the nodes are silos, they hold `people` between them.
+    Where the nodes are silos, they hold `people` between them, and all are there for round 1.
     """
 
     population: int
@@ -34,7 +34,7 @@ class World:
         return round(self.population * self.online_share)
 
     def online(self, seed: int, server_round: int) -> NDArray[np.int64]:
-        if self.online_count == self.population:
+        if self.online_count == self.population or (self.people and server_round == 1):
             return np.arange(self.population)
         zones = np.random.default_rng([seed, _ZONES]).permutation(self.population)
         sunrise = server_round * self.population // self.day_length

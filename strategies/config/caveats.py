@@ -16,10 +16,13 @@ STOPS_FOR_REPLIES = (
     "replies were usable, and a released round that enough were. ε holds only if a node's data "
     "does not decide whether its reply is usable and on time."
 )
-STRANGERS = (
-    "The run was resumed when none of its earlier nodes was connected. If those nodes came back "
-    "under new ids, as in every new Flower simulation, they escaped the participation rule, and "
-    "ε does NOT hold for them."
+NEW_NODES = (
+    "The run was resumed with allow_new_nodes while most of its earlier nodes were away. None of "
+    "those has come back under a new identity, which would escape the participation rule."
+)
+BEFORE_THE_GRID = (
+    "What the last digits of the models up to round {} show. Version 0.1 released those, without "
+    "rounding noisy values to a grid, and in silos without fixed slots for rows."
 )
 SEEDED_SILO = (
     "A silo answered with a seed, which is for simulations only. Whoever knows or guesses that "
@@ -45,11 +48,12 @@ class Caveats:
     adjacency: str | None = None
 
 
+IN_PROCESS = "A grid that leads to no SuperLink is taken to hold no reply up for another."
+
 MESSAGE_API = Caveats(
     (
-        f"{OWN_TIMING} On any other grid it is assumed, and so it is in a loop that calls the "
-        "grid's send_and_receive and not the strategy's: there, one slow upload can decide which "
-        "other replies beat the timeout.",
+        f"{OWN_TIMING} {IN_PROCESS} So is the grid's own send_and_receive, if your loop calls that "
+        "and not the strategy's: there, one slow upload can decide which other replies count.",
     )
 )
 SILOS = Caveats(
@@ -57,8 +61,7 @@ SILOS = Caveats(
         "Every silo answers with fl_dpftrl.silos.answer, unchanged. A round uses at most 64 of a "
         "person's rows, unless the silo sets max_rows.",
         "No silo draws more people in a round than 16 times the cohort, or than a million if that "
-        "is more. The framework's rounding of one row's gradient, which can vary with the other "
-        "rows of its batch, is neglected.",
+        "is more.",
         "The model, the loss and the data set carry nothing from one row to the next, and the "
         "framework's kernels keep the rows of a batch apart.",
         "No record crashes a silo's process or disables its GPU. The PyTorch adapter checks the "
@@ -80,7 +83,7 @@ SECURE_AGGREGATION = Caveats(
         "secagg_dpftrl_mod unchanged, and follow the protocol.",
         "Dropouts and aborts do not depend on the nodes' data, and so neither does the timing of "
         "a node's replies. One node that drops out can abort a round for all.",
-        f"{OWN_TIMING} On any other grid it is assumed.",
+        f"{OWN_TIMING} {IN_PROCESS}",
     ),
     ("What the server learns. Hiding single updates from it is up to Flower's SecAgg+.",),
     "zero-out: the node's updates are replaced by zeros, and it still takes part in every stage of "

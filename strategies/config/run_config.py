@@ -1,17 +1,16 @@
 """A plan and a strategy's arguments, from the `dpftrl` table of a Flower run config.
 
-Flower flattens a table into keys such as `dpftrl.epsilon`. A run config without any such key is
-read by its flat keys, which an app's own can collide with. So new keys live in the table alone.
+Flower flattens a table into keys such as `dpftrl.epsilon`. Every other key is the app's own.
 """
 
 import difflib
+import json
 import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from fl_dpftrl import Plan, make_plan
-from fl_dpftrl.strategies.rounds.operator_log import log
 from fl_dpftrl.strategies.rounds.vote_and_metrics import AdaptiveClipping
 
 _PLAN_KEYS: dict[str, type] = {
@@ -56,13 +55,14 @@ _STRATEGY_KEYS: dict[str, type] = {
     "full-cohort-timeout": float,
     "min-usable-replies": int,
     "rehearse": bool,
+    "allow-new-nodes": bool,
 }
 _SHORT_NAMES = {"cohort": "num-sampled-clients", "rounds": "num-server-rounds"}
 _KEYS = _PLAN_KEYS | _STRATEGY_KEYS | dict.fromkeys(_SHORT_NAMES, int)
 _KEYS |= {"plan": str, "target-quantile": float}
-_TABLE_ONLY = {*_SHORT_NAMES, "unit", "rehearse", "full-cohort-timeout", "min-usable-replies"}
 _TABLE = "dpftrl."
-_OWN_KEY = " If it is your app's own, move ours into a dpftrl table: no other is then read."
+# An app's own keys of these names must not end up in our table: they give up some of the guarantee.
+_OPTING_OUT = ("fraction-evaluate", "release-client-metrics")
 _METRIC_PREFIX = "private-metrics."
 # Apps often have a `seed` or a `momentum` of their own, and their seed must never reach the noise.
 _RENAMED = {"num-server-rounds": "rounds", "plan-momentum": "momentum", "noise-seed": "seed"}
@@ -72,12 +72,12 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", str: "a string", bool: 
 def parse(
     run_config: Mapping[str, object], overrides: Mapping[str, Any], unit: str
 ) -> tuple[Plan, dict[str, Any]]:
-    prefix = _TABLE if any(key.startswith(_TABLE) for key in run_config) else ""
-    run_config = {k.removeprefix(prefix): v for k, v in run_config.items() if k.startswith(prefix)}
-    values = _our_values(run_config, prefix)
+    _require_the_table(run_config, overrides)
+    run_config = {k.removeprefix(_TABLE): v for k, v in run_config.items() if k.startswith(_TABLE)}
+    values = _our_values(run_config)
     for short, key in _SHORT_NAMES.items():
         if short in values and values.setdefault(key, values[short]) != values[short]:
-            raise ValueError(f"{prefix}{short} and {prefix}{key} differ. Keep one of them.")
+            raise ValueError(f"{_TABLE}{short} and {_TABLE}{key} differ. Keep one of them.")
     arguments = _arguments(values, _STRATEGY_KEYS)
     for name in ("frozen_keys", "nonnegative_keys"):
         if name in arguments:
@@ -86,7 +86,7 @@ def parse(
         if arguments.get(name) == math.inf:
             arguments[name] = None
     arguments["private_metrics"] = {
-        key.removeprefix(_METRIC_PREFIX): _range(prefix + key, value)
+        key.removeprefix(_METRIC_PREFIX): _range(_TABLE + key, value)
         for key, value in run_config.items()
         if key.startswith(_METRIC_PREFIX)
     }
@@ -97,12 +97,12 @@ def parse(
         )
     arguments |= overrides
     if "clipping_norm" not in arguments:
-        raise _missing("clipping-norm", run_config, prefix)
+        raise _missing("clipping-norm")
     plan = arguments.pop("plan", None)
     cohort = arguments.get("num_sampled_clients")
-    plan = plan or _plan(values, cohort, unit, run_config, prefix)
+    plan = plan or _plan(values, cohort, unit)
     if cohort is None and not plan.cohort:
-        raise _missing("num-sampled-clients", run_config, prefix)
+        raise _missing("num-sampled-clients")
     if unit == "record" and cohort == plan.cohort:  # It counts people, and is the plan's alone.
         del arguments["num_sampled_clients"]
     return plan, arguments
@@ -112,58 +112,68 @@ def _plan(
     values: Mapping[str, Any],
     cohort: int | None,
     unit: str,
-    run_config: Mapping[str, object],
-    prefix: str,
 ) -> Plan:
     arguments = _arguments(values, _PLAN_KEYS)
     if "plan" in values:
         plan = Plan.load(values["plan"])
         if arguments.get("rounds") == plan.rounds:
             del arguments["rounds"]
-        if given := [prefix + key for key in _PLAN_KEYS if _argument(key) in arguments]:
+        if given := [_TABLE + key for key in _PLAN_KEYS if _argument(key) in arguments]:
             raise ValueError(f"The run config names a saved plan, so it may not set {given}.")
         return plan
     for key in ("num-server-rounds", "delta"):
         if key not in values:
-            raise _missing(key, run_config, prefix)
+            raise _missing(key)
     if "population" in arguments:
         if cohort is None:
-            raise _missing("cohort" if prefix else "num-sampled-clients", run_config, prefix)
+            raise _missing("cohort")
         arguments["cohort"] = cohort
     return make_plan(**{"unit": unit, **arguments})
 
 
-def _our_values(run_config: Mapping[str, object], prefix: str) -> dict[str, Any]:
+def _our_values(run_config: Mapping[str, object]) -> dict[str, Any]:
     """Our keys, checked. An empty string stands for a key that is not set."""
     values = {}
     for key, value in run_config.items():
         if key not in _KEYS:
             if not key.startswith(_METRIC_PREFIX):
-                _check_unknown(key, prefix)
-        elif key in _TABLE_ONLY and not prefix:
-            log.warning("Run config key %r is left to your app. Ours is %r.", key, _TABLE + key)
+                _check_unknown(key)
         elif value != "":
             kind = _KEYS[key]
             if type(value) is not kind and (type(value), kind) != (int, float):
                 raise ValueError(
-                    f"Run config key {prefix + key!r} must be {_TYPE_NAMES[kind]}, and is "
-                    f"{value!r}.{'' if prefix else _OWN_KEY}"
+                    f"Run config key {_TABLE + key!r} must be {_TYPE_NAMES[kind]}, and is "
+                    f"{value!r}."
                 )
             values[key] = value
     return values
 
 
-def _check_unknown(key: str, prefix: str) -> None:
+def _check_unknown(key: str) -> None:
     stem = re.sub(r"[_ ]", "-", key.partition(".")[0].lower())
-    if prefix:
-        near = difflib.get_close_matches(stem, [*_KEYS, _METRIC_PREFIX], 1, cutoff=0.5)
-        hint = f" Is {prefix + near[0]!r} meant?" if near else ""
-        raise ValueError(f"The run config's dpftrl table has no key {prefix + key!r}.{hint}")
-    flat = [*_KEYS.keys() - _TABLE_ONLY, _METRIC_PREFIX]
-    if ours := difflib.get_close_matches(stem, flat, 1, cutoff=0.83):
-        raise ValueError(
-            f"Run config key {key!r} looks like a misspelling of {ours[0]!r}. Correct it.{_OWN_KEY}"
-        )
+    near = difflib.get_close_matches(stem, [*_KEYS, _METRIC_PREFIX], 1, cutoff=0.5)
+    hint = f" Is {_TABLE + near[0]!r} meant?" if near else ""
+    raise ValueError(f"The run config's dpftrl table has no key {_TABLE + key!r}.{hint}")
+
+
+def _require_the_table(run_config: Mapping[str, object], overrides: Mapping[str, Any]) -> None:
+    flat = {
+        key: value
+        for key, value in run_config.items()
+        if (key in _KEYS or key.startswith(_METRIC_PREFIX)) and key not in _OPTING_OUT
+    }
+    if any(key.startswith(_TABLE) for key in run_config) or ("plan" in overrides and not flat):
+        return
+    example = {"num-server-rounds": 100, "epsilon": 2.0, "delta": 1e-5, "population": 2000}
+    example |= {"cohort": 100, "clipping-norm": 0.05}
+    entries = flat if flat.keys() & {"delta", "plan"} else example | flat
+    lines = [
+        f"{k} = {json.dumps(v, default=str).replace('Infinity', 'inf')}" for k, v in entries.items()
+    ]
+    raise ValueError(
+        "The run config has no dpftrl table, and keys outside it are your app's own. Write ours "
+        "into pyproject.toml like this:\n\n[tool.flwr.app.config.dpftrl]\n" + "\n".join(lines)
+    )
 
 
 def _arguments(values: Mapping[str, Any], keys: Mapping[str, type]) -> dict[str, Any]:
@@ -184,7 +194,5 @@ def _range(key: str, value: object) -> tuple[float, float]:
     return low, high
 
 
-def _missing(key: str, run_config: Mapping[str, object], prefix: str) -> ValueError:
-    near = difflib.get_close_matches(key, set(run_config) - set(_KEYS), 1)
-    hint = f" Is {near[0]!r} meant?" if near else ""
-    return ValueError(f"The run config needs the key {prefix + key!r}.{hint}")
+def _missing(key: str) -> ValueError:
+    return ValueError(f"The run config needs the key {_TABLE + key!r}.")

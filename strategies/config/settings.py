@@ -30,6 +30,7 @@ class Settings:
     nonnegative_keys: tuple[str, ...] | None
     fraction_evaluate: float
     release_client_metrics: bool
+    allow_new_nodes: bool
     seed: int | None = field(repr=False)
     caveats: caveats.Caveats
 

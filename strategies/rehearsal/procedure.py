@@ -14,10 +14,9 @@ from rich.filesize import decimal
 from fl_dpftrl.aggregation.randomness import new_key, sample
 from fl_dpftrl.strategies.config.settings import Settings
 from fl_dpftrl.strategies.rehearsal.report import Finding, Rehearsal
-from fl_dpftrl.strategies.replies.exchange import RefusedPushError, exchange
+from fl_dpftrl.strategies.replies.exchange import exchange
 from fl_dpftrl.strategies.replies.messages import Batch, connected_nodes
 from fl_dpftrl.strategies.rounds.operator_log import log, model_advice, shortened
-from fl_dpftrl.strategies.rounds.quorum import TooFewNodesError
 from fl_dpftrl.strategies.rounds.roster import Pool
 from fl_dpftrl.strategies.rounds.training_state import TrainingState
 from fl_dpftrl.strategies.storage.encoding import untrained_arrays
@@ -50,7 +49,7 @@ def rehearse(
         asked = _choose(grid, settings, nodes)
         batch = Batch(state.round + 1, content, asked, MessageType.TRAIN)
         replies = exchange(grid, batch.messages, timeout)
-    except (TooFewNodesError, RefusedPushError) as error:
+    except RuntimeError as error:
         return Rehearsal(0, (Finding("error", str(error)), *findings))
 
     errors: dict[int, list[str]] = {node: [] for node in asked}

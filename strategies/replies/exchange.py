@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fl_dpftrl.strategies.replies.grids import superlink_behind
+
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 # Flower drops a message, and its reply, when its time to live ends: by default after 12 hours.
 _SPARE_TTL, _LONGEST_TTL = 3600.0, 1e9
@@ -20,6 +22,7 @@ def exchange(
     grid: Grid, messages: Iterable[Message], timeout: float | None, *, secret_cohort: bool = False
 ) -> Iterator[Message]:
     """Push `messages` now, and return their replies, to be read one at a time."""
+    link = superlink_behind(grid)
     if not (messages := list(messages)):
         return iter(())
     seconds = _keep_alive(messages, timeout)
@@ -34,23 +37,15 @@ def exchange(
     if not (awaited := dict.fromkeys(filter(None, answers))):
         return iter(())
     deadline = time.monotonic() + seconds
-    if _is_superlink(grid):
-        from fl_dpftrl.strategies.replies.superlink import Inbox
-
-        return Inbox(grid, awaited, deadline).replies()
-    return _pull(grid, awaited, deadline)
+    return link.replies(awaited, deadline) if link else _pull(grid, awaited, deadline)
 
 
 def gather(grid: Grid, messages: list[Message], timeout: float | None) -> list[Message]:
     """All replies at once, as from the grid's `send_and_receive`."""
-    if _is_superlink(grid):
+    if superlink_behind(grid):
         return list(exchange(grid, messages, timeout))
     _keep_alive(messages, timeout)
     return list(grid.send_and_receive(messages, timeout=timeout))
-
-
-def _is_superlink(grid: Grid) -> bool:
-    return hasattr(grid, "_runtime_client")  # Also true of a wrapper that forwards attributes.
 
 
 def _keep_alive(messages: list[Message], timeout: float | None) -> float:

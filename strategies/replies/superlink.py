@@ -10,8 +10,6 @@ before the deadline. This module makes the same calls itself, and never waits fo
 
 So a reply that is whole at the deadline always counts, and one announced later never does. Only an
 upload that ends during the watcher's check can go either way, which the statement names.
-
-This is the one file of the strategies that uses Flower's private names.
 """
 
 import queue
@@ -27,11 +25,24 @@ from flwr.app import Error, Message, Metadata
 from flwr.app.message import make_message
 from flwr.common.constant import ErrorCode
 from flwr.common.serde_utils import metadata_from_proto
-from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, ObjectTree, PullObjectRequest
-from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+from flwr.proto.message_pb2 import (
+    ConfirmMessageReceivedRequest,
+    ObjectTree,
+    PullObjectRequest,
+    PullObjectResponse,
+)
+from flwr.proto.runtime_pb2 import PullAppMessagesRequest, PullAppMessagesResponse
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents, pull_objects
 
 _FIRST_PAUSE, _PAUSE = 0.05, 0.5
+_FIELDS: dict[type, str] = {
+    ConfirmMessageReceivedRequest: "node run_id message_object_id",
+    ObjectTree: "object_id children",
+    PullAppMessagesRequest: "message_ids",
+    PullAppMessagesResponse: "messages_list message_object_trees",
+    PullObjectRequest: "node run_id object_id",
+    PullObjectResponse: "object_available object_content object_found",
+}
 
 
 @dataclass(eq=False)
@@ -50,12 +61,29 @@ class _MissingObjectError(Exception):
         self.object_id, self.lost = object_id, lost
 
 
-class Inbox:
+class SuperLink:
+    """Raises an AttributeError at once if Flower has renamed anything that an inbox needs."""
+
+    def __init__(self, grid: Any) -> None:
+        self.client, self.caller = (
+            grid._runtime_client,
+            {"node": grid.node, "run_id": grid.run.run_id},
+        )
+        for name in ("PullMessages", "PullObject", "ConfirmMessageReceived"):
+            getattr(self.client, name)
+        for kind, names in _FIELDS.items():
+            for name in names.split():
+                getattr(kind(), name)
+
+    def replies(self, message_ids: Collection[str], deadline: float) -> Iterator[Message]:
+        return _Inbox(self, message_ids, deadline).replies()
+
+
+class _Inbox:
     """The replies to `message_ids` until `deadline`, which is on the clock of `time.monotonic`."""
 
-    def __init__(self, grid: Any, message_ids: Collection[str], deadline: float) -> None:
-        self._client = grid._runtime_client
-        self._caller = {"node": grid.node, "run_id": grid.run.run_id}
+    def __init__(self, link: SuperLink, message_ids: Collection[str], deadline: float) -> None:
+        self._client, self._caller = link.client, link.caller
         self._message_ids, self._deadline = message_ids, deadline
         self._news: queue.SimpleQueue[_Announced] = queue.SimpleQueue()
         self._done = threading.Event()

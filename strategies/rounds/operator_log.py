@@ -106,16 +106,19 @@ class OperatorLog:
 
     def released(self, released: Round) -> None:
         state, tally = released.state, released.summation.tally
-        counts = f"Sent to {len(released.node_ids)} nodes: {tally.usable} usable"
+        secret = state.plan.rule.secret and state.plan.unit == "node"
+        counts = f" {NOT_COVERED} Sent to {len(released.node_ids)} nodes: {tally.usable} usable"
         if state.plan.unit == "node":  # A silo's reply does not say what it clipped.
             counts += f", {tally.clipped} clipped"
         log.info(
-            "Round %d/%d: ε = %s so far at δ = %g. %s %s.",
+            "Round %d/%d: ε = %s so far at δ = %g.%s",
             *(state.round, state.plan.rounds, format_up(state.plan.epsilon_after(state.round))),
-            *(state.plan.delta, NOT_COVERED, counts),
+            *(state.plan.delta, "" if secret else f"{counts}."),
         )
         self._rounds += 1
-        if tally.usable:
+        if secret:
+            self._without_the_sample(released)
+        elif tally.usable:
             self._advise(released)
         else:
             self._empty(released)
@@ -130,13 +133,21 @@ class OperatorLog:
             )
         self._rounds = self._empty_rounds = 0
 
+    def _without_the_sample(self, released: Round) -> None:
+        """Neither who was drawn nor how many, and so not whether a round was empty either."""
+        tally = released.summation.tally
+        for _, reason in tally.problems[:1]:
+            log.warning("%s A reply counted as zero: %s", NOT_COVERED, shortened(reason))
+        self._warn_once("swamped", swamped(released.state, self._settings, self._settings.cohort))
+        self._of_the_norm(released)
+
     def _empty(self, released: Round) -> None:
         self._empty_rounds += 1
         cause = problems_of(released.summation.tally) or "No node answered in time."
         if not released.node_ids:
             log.warning("%s Round %d had no node to go to.", NOT_COVERED, released.number)
             return
-        if "stop" not in self._warned and not released.state.plan.rule.secret:
+        if "stop" not in self._warned:
             self._warned.add("stop")
             cause += " Set min_usable_replies to stop before such a round is spent."
         log.error(
@@ -152,11 +163,12 @@ class OperatorLog:
             self._warn_once("swamped", swamped(state, self._settings, self._settings.cohort))
             return
         norms = tally.clipped_norms / released.clipping_norm
-        if state.plan.rule.secret:  # One small sample says little about the others.
-            per_round = norms * self._settings.cohort / len(released.node_ids)
-        else:
-            per_round = norms
-        self._warn_once("swamped", swamped(state, self._settings, per_round))
+        self._warn_once("swamped", swamped(state, self._settings, norms))
+        self._of_the_norm(released)
+
+    def _of_the_norm(self, released: Round) -> None:
+        state, tally = released.state, released.summation.tally
+        norms = tally.clipped_norms / released.clipping_norm
         # Updates shrink as a model learns, so only the first round says that the norm is wrong.
         far_below = norms < FAR_BELOW_THE_NORM * tally.usable and state.plan.noise_multiplier
         if state.round == 1 and far_below and not self._settings.extras.adaptive:

@@ -30,6 +30,7 @@ class Quorum:
     before_round_1: int
     timeout: float
     full_timeout: float
+    silos: int = 0
 
     def wait(
         self,
@@ -37,15 +38,20 @@ class Quorum:
         connected: Connected,
         pool_of: Callable[[int, Nodes], Pool],
         report: Callable[[str], None],
+        objection: Callable[[Nodes], str | None] = lambda nodes: None,
     ) -> Pool:
-        """The connected nodes, once there are enough. `report` hears what is awaited."""
+        """The connected nodes, once there are enough and there is no `objection` to them.
+
+        `report` hears what is awaited.
+        """
         needed = self.before_round_1 if server_round == 1 else 0
         began = time.monotonic()
         enough_since, next_report = math.inf, began + _FIRST_REPORT_SECONDS
         while True:
             pool, now = pool_of(server_round, connected()), time.monotonic()
             nodes, places = pool.nodes, pool.eligible
-            enough = len(nodes) >= needed and len(places) >= self.fewest
+            wrong = self._too_many_silos(len(nodes)) or objection(nodes)
+            enough = len(nodes) >= needed and len(places) >= self.fewest and not wrong
             # With nobody connected, empty rounds would run through the budget at once.
             enough_since = min(enough_since, now) if enough and nodes else math.inf
             left = min(began + self.timeout, enough_since + self.full_timeout) - now
@@ -53,16 +59,27 @@ class Quorum:
                 return pool
             if left <= 0 or now >= next_report:
                 next_report = now + _REPORT_SECONDS
-                if len(nodes) < needed:
+                if wrong:
+                    lack = wrong
+                elif len(nodes) < needed:
                     lack = self._too_few_connected(len(nodes))
                 else:
                     lack = self._too_few_eligible(server_round, len(nodes), len(places))
                 if left <= 0:
-                    raise TooFewNodesError(
+                    raise (RuntimeError if wrong else TooFewNodesError)(
                         f"{lack} The wait ended after {self.timeout:g} s. No budget was spent."
                     )
                 report(lack)
             time.sleep(min(left, _POLL_SECONDS))
+
+    def _too_many_silos(self, connected: int) -> str | None:
+        if self.plan.unit == "node" or connected <= self.silos:
+            return None
+        return (
+            f"{connected:,} nodes are connected, and min_available_nodes says that there are "
+            f"{self.silos:,} silos. A silo that runs twice would be summed twice, which breaks ε. "
+            "Stop the extra SuperNode, or correct the number."
+        )
 
     def _too_few_connected(self, connected: int) -> str:
         separation, cohort, needed = self.plan.min_separation, self.wanted, self.before_round_1
@@ -110,7 +127,12 @@ def make_quorum(
     if min_available_nodes is not None:
         min_available_nodes = checks.whole("min_available_nodes", min_available_nodes, at_least=0)
     if plan.unit == "record":  # Both count silos, and every silo is wanted.
-        wanted = first = 1 if min_available_nodes is None else min_available_nodes
+        if not min_available_nodes:
+            raise ValueError(
+                "SiloDPFTRL needs min_available_nodes, the number of silos. Without it, a silo "
+                "that was started twice would be summed twice, which breaks ε."
+            )
+        wanted = first = min_available_nodes
         fewest = 1 if min_cohort is None else checks.whole("min_cohort", min_cohort)
     else:
         least = math.ceil(cohort / 2) if min_cohort is None else min_cohort
@@ -128,6 +150,7 @@ def make_quorum(
         first if min_available_nodes is None else min_available_nodes,
         _seconds("cohort_timeout", cohort_timeout),
         _seconds("full_cohort_timeout", full_cohort_timeout),
+        first,
     )
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import islice, repeat
 from typing import TypeAlias
 
 import numpy as np
@@ -17,6 +17,8 @@ Identity: TypeAlias = bytes | int
 
 Nodes: TypeAlias = Mapping[Identity, int]
 """The id to send to, for each identity."""
+
+_WITNESSES = 64
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Cohort:
     counted: Collection[Identity] = field(repr=False)
     most: int
     """A bound on the number of nodes, which does not depend on the draw."""
+    present: list[bytes] = field(repr=False, default_factory=list)
 
 
 class Roster:
@@ -46,6 +49,8 @@ class Roster:
         self._rows: dict[Identity, int] = {}
         # A column each for the count and the last round. Row 0 stands for every new node.
         self._history = np.zeros((1, 2), np.int64)
+        self.present: list[bytes] = []
+        """Digests of a few remembered nodes that were connected in the last round."""
 
     def pool(self, server_round: int, nodes: Nodes) -> Pool:
         """No secret decides who is eligible. Under a rule with turns, everyone is."""
@@ -69,10 +74,11 @@ class Roster:
         chosen = [identities[i] for i in places[rule.draw(coins, len(places), cohort)].tolist()]
         node_ids = [nodes[identity] for identity in chosen]
         if not rule.secret:
-            return Cohort(node_ids, chosen, cohort)
-        # Nothing of the sample is kept. Who was connected at first serves `all_strangers`.
+            return Cohort(node_ids, chosen, cohort, self._witnesses(nodes, chosen))
+        # Nothing of the sample is kept. Who was connected at first serves `known_share`.
         remember = not self._rows and rule.limits.min_separation > 1
-        return Cohort(node_ids, sorted(map(_digest, nodes)) if remember else (), len(nodes))
+        first = sorted(map(_digest, nodes)) if remember else ()
+        return Cohort(node_ids, first, len(nodes), self._witnesses(nodes, ()))
 
     def record(self, server_round: int, cohort: Iterable[Identity]) -> None:
         """Count everyone that the round was sent to, whether or not they answered."""
@@ -82,10 +88,29 @@ class Roster:
         self._history[rows, 0] += 1
         self._history[rows, 1] = server_round
 
-    def all_strangers(self, nodes: Nodes) -> bool:
-        """Whether the run knows some nodes, and none of them is among `nodes`."""
-        names = map(_digest, nodes) if self._rule.secret else nodes
-        return bool(self._rows and nodes) and self._rows.keys().isdisjoint(names)
+    def known_share(self, nodes: Nodes) -> float:
+        """How many of the nodes that the run remembers are among `nodes`, as a share.
+
+        Those that had left before the run stopped may stay away. If no node is new, none can be an
+        old one in disguise.
+        """
+        if not self._rows or self.knows_all(nodes):
+            return 1.0
+        digests = set(map(_digest, nodes))
+        names = digests if self._rule.secret else nodes.keys()
+        shares = (self._rows.keys(), names), (set(self.present), digests)
+        return max(len(known & here) / len(known) for known, here in shares if known)
+
+    def knows_all(self, nodes: Nodes) -> bool:
+        return all(
+            map(self._rows.__contains__, map(_digest, nodes) if self._rule.secret else nodes)
+        )
+
+    def _witnesses(self, nodes: Nodes, chosen: Collection[Identity]) -> list[bytes]:
+        """A few of the connected nodes that the run remembers. No draw that is secret shows."""
+        latest = islice(reversed(self._rows), _WITNESSES**2)
+        known = [*nodes] if self._rule.secret else [*filter(nodes.__contains__, latest), *chosen]
+        return [_digest(node) for node in known[:: len(known) // _WITNESSES + 1]]
 
     def _candidates(self, server_round: int, nodes: Nodes, key: bytes) -> NDArray[np.intp]:
         rows = np.fromiter(map(self._rows.get, nodes, repeat(0)), np.intp, len(nodes))

@@ -21,8 +21,10 @@ class Round:
     ) -> None:
         self.number, self.clipping_norm = state.round + 1, state.clipping_norm
         self.node_ids, self.counted = cohort.node_ids, cohort.counted
+        self._present = cohort.present
         self.state, self.summation, self._settings = state, summation, settings
         sizes = {"updates": state.layout.size, "extras": len(settings.extras.shares)}
+        self._multiplier = state.plan.multiplier_for(sum(sizes.values()))
         self._streams = {part: self._stream(part, size) for part, size in sizes.items() if size}
 
     def release(self) -> None:
@@ -35,6 +37,7 @@ class Round:
         if extra_sums.size:
             self._release_extras(extra_sums)
         state.roster.record(self.number, self.counted)
+        state.roster.present = self._present or state.roster.present
         state.round = self.number
         if state.round == state.plan.rounds:
             state.noise, state.cohort_key = {}, b""
@@ -75,7 +78,7 @@ class Round:
     def _add_noise(self, part: str, total: Floats, norm: float, use: UseTile) -> None:
         """Noise one part of the vector, whose units are such that the whole has norm `norm`."""
         stream = self._streams.pop(part)
-        stream.add_by_tile(total, self.state.plan.noise_multiplier * norm, use)
+        stream.add_by_tile(total, self._multiplier * norm, use)
         self.state.noise[part] = stream.state
 
     def _stream(self, part: str, size: int) -> NoiseStream:

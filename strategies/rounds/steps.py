@@ -11,10 +11,19 @@ from fl_dpftrl.strategies.config.settings import Settings
 from fl_dpftrl.strategies.rounds.ledger import Ledger
 from fl_dpftrl.strategies.rounds.operator_log import NOT_COVERED, OperatorLog, log, problems_of
 from fl_dpftrl.strategies.rounds.quorum import Connected
-from fl_dpftrl.strategies.rounds.roster import Cohort
+from fl_dpftrl.strategies.rounds.roster import Cohort, Nodes
 from fl_dpftrl.strategies.rounds.round import Round
 from fl_dpftrl.strategies.rounds.summation import ServerClipping, Summation
 from fl_dpftrl.strategies.rounds.training_state import TrainingState
+
+_STRANGERS = (
+    "Only {:.0%} of the nodes that this run remembers are connected, beside nodes that it does not "
+    "know. If those are the same nodes under new ids, they would escape the participation rule, "
+    "and ε would not hold. That is so in every new Flower simulation, and after a restart without "
+    "SuperNode authentication. Reconnect the earlier nodes with their keys. Or export the model, "
+    "train on with a second plan in another state_dir, and add the two up with total_epsilon. If "
+    "the new nodes really hold other people's data, pass allow_new_nodes=True."
+)
 
 
 class RoundSteps:
@@ -31,16 +40,25 @@ class RoundSteps:
 
         def prepare(state: TrainingState) -> Round:
             settings, roster = self._settings, state.roster
+
+            def strangers(nodes: Nodes) -> str | None:
+                free = state.plan.max_participations == state.plan.rounds
+                if free or not self._resuming or (share := roster.known_share(nodes)) > 0.5:
+                    return None
+                if settings.allow_new_nodes:
+                    self._ledger.remember("assumptions", caveats.NEW_NODES)
+                    return None
+                return _STRANGERS.format(share)
+
             try:
-                pool = settings.quorum.wait(server_round, connected, roster.pool, self._waiting)
+                pool = settings.quorum.wait(
+                    server_round, connected, roster.pool, self._waiting, strangers
+                )
             finally:
                 self._ledger.waiting(None)
-            if self._resuming and roster.all_strangers(pool.nodes):
-                log.error(caveats.STRANGERS)
-                self._ledger.remember("not_covered", caveats.STRANGERS)
             if settings.min_usable_replies:
                 self._ledger.remember("not_covered", caveats.STOPS_FOR_REPLIES)
-            self._resuming &= not pool.nodes
+            self._resuming &= roster.knows_all(pool.nodes) and bool(state.round)
             cohort = roster.choose(pool, state.cohort_key, settings.cohort, settings.seed)
             return Round(state, settings, cohort, self._summation(state, cohort))
 

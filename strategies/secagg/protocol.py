@@ -1,5 +1,6 @@
 """One run of Flower's SecAgg+ workflow, among the nodes that run our mod."""
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, cast
@@ -23,6 +24,9 @@ from fl_dpftrl.strategies.rounds.operator_log import problems_of
 from fl_dpftrl.strategies.rounds.summation import Tally
 from fl_dpftrl.strategies.secagg.encoding import KEY, MARK, Encoding
 
+_STAGES = ("setup_stage", "share_keys_stage", "collect_masked_vectors_stage", "unmask_stage")
+_STATE_FIELDS = ("active_node_ids", "nid_to_neighbours", "sampled_node_ids", "threshold")
+
 
 class NotTrainedError(Exception):
     """SecAgg+ gave up while it set up keys, so the round can run again at no cost."""
@@ -30,6 +34,21 @@ class NotTrainedError(Exception):
 
 class _RefusedError(RuntimeError):
     """The round could not have succeeded, and no node has trained."""
+
+
+def _check_private_names(workflow: SecAggPlusWorkflow) -> None:
+    """Inside a round, a name that Flower has changed would pass for a node's malformed reply."""
+    missing = [name for name in _STATE_FIELDS if not hasattr(WorkflowState(), name)]
+    for name in _STAGES:
+        try:
+            inspect.signature(getattr(workflow, name)).bind("grid", "context", "state")
+        except (AttributeError, TypeError):
+            missing.append(name)
+    if missing:
+        raise RuntimeError(
+            f"This version of Flower's SecAgg+ has changed {', '.join(missing)}, which "
+            "SecAggDPFTRL needs. Nothing was sent. Install Flower 1.42, or a newer fl-dpftrl."
+        )
 
 
 class SecureSum:
@@ -51,6 +70,7 @@ class SecureSum:
 
         Once nodes have been asked to train, an abort leaves the sum at zero.
         """
+        _check_private_names(workflow)
         terms = self._encoding.dumps()
         for _, instruction in instructions:
             instruction.config[KEY] = terms

@@ -16,7 +16,7 @@ from fl_dpftrl.strategies.storage.commit import Commit, Document
 from fl_dpftrl.strategies.storage.encoding import decode, encode, untrained_arrays
 from fl_dpftrl.strategies.storage.lock import FolderLock
 from fl_dpftrl.strategies.storage.reading import read_commit
-from fl_dpftrl.strategies.storage.writing import CommitWriter, undo_creation
+from fl_dpftrl.strategies.storage.writing import CommitWriter
 
 T = TypeVar("T")
 
@@ -47,11 +47,12 @@ class Checkpoints:
     def lock_and_load(self) -> TrainingState | None:
         def load(commit: Commit) -> TrainingState:
             state = decode(commit, self._settings)
-            self._writer = CommitWriter(self.path, commit.run, commit.header)
+            writer.run, writer.header = commit.run, commit.header
             self._untrained = untrained_arrays(state)
             return state
 
         self._lock = FolderLock(self.path)
+        writer = self._writer = CommitWriter(self.path)
         return self.peek(load)
 
     def unlock(self) -> None:
@@ -62,20 +63,21 @@ class Checkpoints:
     def undo_creation(self) -> None:
         """Only for a run that has never sent a round. The folder itself goes with `unlock`."""
         assert self._lock
-        undo_creation(self.path)
+        assert self._writer
+        self._writer.undo_creation()
         self._lock.removes_folder = True
 
     def begin(self, state: TrainingState) -> None:
         """Make the folder ready for `state`'s next round: create it, migrate it or tidy it."""
         self.waiting(None)
         statement = self._settings.statement(state.plan)
-        if self._writer is None:
-            run = {"arguments": self._arguments, "statement": statement}
-            self._writer = CommitWriter.of_new_run(self.path, run, state.plan)
+        assert self._writer
+        if not self._writer.run:
+            self._writer.create({"arguments": self._arguments, "statement": statement}, state.plan)
             self._writer.header["time"] = int(time.time())
         self._writer.sweep()
         if state.round < state.plan.rounds:
-            self._amend(state, {"statement": statement})
+            self._amend(state, {"statement": statement, "remarks": state.remarks})
 
     def remember(self, state: TrainingState, remarks: Remarks) -> None:
         self._amend(state, {"remarks": remarks})
@@ -101,7 +103,7 @@ class Checkpoints:
 
     def _amend(self, state: TrainingState, entries: Document) -> None:
         assert self._writer
-        if self._writer.has_this_format:
+        if self._writer.has_header:
             self._writer.commit(entries, {}, kept=self._writer.header["files"])
         else:
             self._write(state, entries)

@@ -24,9 +24,10 @@ from fl_dpftrl.plans.plan import Plan
 
 Document: TypeAlias = dict[str, Any]
 
-FORMAT = 2
+FORMAT = 3
 RUN, PLAN, ROUNDS, HEADER = "run.json", "stored-plan.json", "rounds.jsonl", "commit.json"
 FORMAT_1_COMMIT = "commit.npz"
+FORMER_RUN = "former run.json"
 ARRAY_FILE = re.compile(r"[\w-]+\.(?P<round>\d+)\.arrays")
 
 
@@ -90,7 +91,9 @@ class Commit:
             return arrays
 
     def check(self, name: str, digest: str) -> None:
-        if digest != self.header["digests"][name]:
+        digests = self.header["digests"]
+        # An upgrade replaces the header first, and run.json after it.
+        if digest != digests[name] and (name, digest) != (RUN, digests.get(FORMER_RUN)):
             raise damaged(self.path / name)
 
 

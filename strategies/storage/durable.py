@@ -38,6 +38,26 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BufferedRandom]:
     sync_folder(path.parent)
 
 
+@contextmanager
+def exclusively(folder: Path) -> Iterator[None]:
+    """Lock the folder itself, which unlike a lock's file cannot be deleted by mistake.
+
+    Windows deletes no file that is locked. A network share may refuse to lock a folder.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def patiently(action: Callable[[], T]) -> T:
     """Windows refuses to replace a file while it is read, and to read one while it is replaced."""
     deadline = time.monotonic() + _PATIENCE_SECONDS

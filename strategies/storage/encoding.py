@@ -3,12 +3,11 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import numpy as np
 from flwr.app import Array
 from numpy.typing import NDArray
 
-from fl_dpftrl.aggregation.noise import NoiseState
-from fl_dpftrl.mechanisms.contract import Mechanism
+from fl_dpftrl.aggregation.noise import NoiseState, changed_buffers
+from fl_dpftrl.strategies.config import caveats
 from fl_dpftrl.strategies.config.settings import Settings
 from fl_dpftrl.strategies.replies.layout import Layout
 from fl_dpftrl.strategies.rounds.roster import Roster
@@ -36,6 +35,8 @@ def encode(
         "clipping_norm": state.clipping_norm,
         "cohort_key": state.cohort_key.hex(),
         "noise_keys": {part: [k.hex() for k in noise.keys] for part, noise in state.noise.items()},
+        "dither_keys": {part: [k.hex() for k in n.dithers] for part, n in state.noise.items()},
+        "present": [identity.hex() for identity in state.roster.present],
         "remarks": state.remarks,
     }
     trained = (array.numpy() for key, array in state.model.items() if key not in untrained)
@@ -58,18 +59,6 @@ def encode(
     return entries, new, kept
 
 
-def changed_buffers(mechanism: Mechanism, t: int) -> list[bool]:
-    """Which rows of the noise state `step` changes in round t, counted from 0.
-
-    A step is linear and treats all coordinates alike, so one coordinate of random values shows it.
-    """
-    random = np.random.default_rng(0)
-    before = random.normal(size=(mechanism.stored, 1))
-    after = before.copy()
-    mechanism.step(t, lambda *_: random.normal(size=1), after)
-    return [bool(row) for row in (after != before).ravel()]
-
-
 def untrained_arrays(state: TrainingState) -> dict[str, bytes]:
     trained = {slot.key for slot in state.layout.slots}
     return {key: array.data for key, array in state.model.items() if key not in trained}
@@ -90,6 +79,7 @@ def decode(commit: Commit, settings: Settings) -> TrainingState:
     for record in rounds:
         cohort = (bytes.fromhex(n) if isinstance(n, str) else n for n in record["cohort"])
         roster.record(record["round"], cohort)
+    roster.present = [*map(bytes.fromhex, header.get("present", ()))] or roster.present
     return TrainingState(
         plan=released.plan,  # Optimising again might give another matrix.
         arguments=commit.run["arguments"],
@@ -99,12 +89,7 @@ def decode(commit: Commit, settings: Settings) -> TrainingState:
         weights=weights,
         moments=commit.matrix("moments"),
         clipping_norm=header["clipping_norm"],
-        noise={
-            part: NoiseState(
-                released.rounds, commit.matrix(f"noise_{part}"), (*map(bytes.fromhex, keys),)
-            )
-            for part, keys in header["noise_keys"].items()
-        },
+        noise={part: _noise_state(commit, part) for part in header["noise_keys"]},
         cohort_key=bytes.fromhex(header["cohort_key"]),
         roster=roster,
         metrics={record["round"]: record["metrics"] for record in rounds if record["metrics"]},
@@ -112,8 +97,18 @@ def decode(commit: Commit, settings: Settings) -> TrainingState:
     )
 
 
+def _noise_state(commit: Commit, part: str) -> NoiseState:
+    header, buffers = commit.header, commit.matrix(f"noise_{part}")
+    dithers = header.get("dither_keys", {}).get(part, [""] * len(buffers))  # From format 3 on.
+    keys = ((*map(bytes.fromhex, texts),) for texts in (header["noise_keys"][part], dithers))
+    return NoiseState(header["round"], buffers, *keys)
+
+
 def decode_released(commit: Commit) -> Released:
     remarks = {kind: tuple(sentences) for kind, sentences in commit.header["remarks"].items()}
+    older = caveats.BEFORE_THE_GRID.format(commit.header["round"])
+    if commit.run["format"] < 3 and commit.header["round"] and older not in remarks["not_covered"]:
+        remarks["not_covered"] += (older,)
     return Released(commit.plan(), commit.header["round"], remarks)
 
 

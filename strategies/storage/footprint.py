@@ -9,9 +9,10 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from fl_dpftrl.aggregation.noise import changed_buffers
 from fl_dpftrl.strategies.rounds.roster import Identity
 from fl_dpftrl.strategies.rounds.training_state import TrainingState
-from fl_dpftrl.strategies.storage.encoding import changed_buffers, rounded_spans, untrained_arrays
+from fl_dpftrl.strategies.storage.encoding import rounded_spans, untrained_arrays
 
 log = logging.getLogger("flwr.dpftrl")
 

@@ -50,10 +50,13 @@ def export_model(folder: Path, out: Path) -> tuple[Document, Path]:
         is_state_file(out.name) or out.name in LOCK_FILES
     ):
         raise ValueError(f"{out} is one of the state folder's own files. Choose another name.")
+    stem = out.name.removesuffix(".npz") or out.name
+    beside, twin = (out.with_name(stem + end) for end in (".statement.json", ".npz"))
+    if (twin := out.with_name(stem) if twin == out else twin).is_file():
+        raise ValueError(f"{out} would share its statement with {twin}. Choose another name.")
     model, report = _read(folder, lambda commit: (commit.model(), _progress(commit)))
     _check_keys(model)
     out.parent.mkdir(parents=True, exist_ok=True)
-    beside = out.with_suffix(".statement.json")
     with durable.replacing(out, 0o666) as file:
         # Not np.savez, which takes the keys "file" and "allow_pickle" for its own arguments.
         with zipfile.ZipFile(file, "w") as archive:

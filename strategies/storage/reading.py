@@ -32,7 +32,7 @@ def read_commit(path: Path, use: Callable[[Commit], T]) -> T | None:
     A writer deletes the files of one commit once it has made the next. `use` then gets that one.
     """
     while True:
-        run, header = seen = _contents(path / RUN), _contents(path / HEADER)
+        run, header = seen = standing(path)
         try:
             if run is None:
                 _refuse_a_lost_run(path, header)
@@ -42,11 +42,16 @@ def read_commit(path: Path, use: Callable[[Commit], T]) -> T | None:
                 durable.sync_folder(path)  # A writer may have died before it did this.
                 return use(commit)
         except (DamagedFolderError, FileNotFoundError) as error:
-            if seen != (_contents(path / RUN), _contents(path / HEADER)):
+            if seen != standing(path):
                 continue
             if isinstance(error, FileNotFoundError):
                 raise damaged(Path(error.filename), "is missing") from None
             raise
+
+
+def standing(path: Path) -> tuple[bytes | None, bytes | None]:
+    """What changes with every commit, and with nothing else."""
+    return _contents(path / RUN), _contents(path / HEADER)
 
 
 def _open(path: Path, run_text: bytes, header: bytes | None) -> AbstractContextManager[Commit]:

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from fl_dpftrl.strategies.storage import durable
 from fl_dpftrl.strategies.storage.commit import (
     FORMAT,
     FORMAT_1_COMMIT,
+    FORMER_RUN,
     HEADER,
     PLAN,
     ROUNDS,
@@ -27,6 +29,7 @@ from fl_dpftrl.strategies.storage.commit import (
     is_state_file,
     sealed,
 )
+from fl_dpftrl.strategies.storage.reading import standing
 
 log = logging.getLogger("flwr.dpftrl")
 
@@ -34,25 +37,30 @@ log = logging.getLogger("flwr.dpftrl")
 class CommitWriter:
     """Goes on from `header`, for the holder of the lock. After an error, read the folder again.
 
-    Until run.json names this format, no reader looks at commit.json. So a new folder and one of
-    format 1 take the same step: a whole commit, and then run.json.
+    Until run.json names a format above 1, no reader looks at commit.json. So a new folder and one
+    of an older format take the same step: a whole commit, and then run.json.
+
+    Someone may delete the lock's file, and start a second writer. So each change first checks that
+    the folder still stands as it did when it was read.
     """
 
-    def __init__(self, path: Path, run: Document, header: Document) -> None:
-        self._path, self._run, self.header = path, run, header
+    def __init__(self, path: Path) -> None:
+        self._path, self._standing = path, standing(path)
+        self.run: Document = {}
+        self.header: Document = {}
 
-    @classmethod
-    def of_new_run(cls, path: Path, run: Document, plan: Plan) -> Self:
+    def create(self, run: Document, plan: Plan) -> None:
         plan_text = plan_file.dumps(plan)
-        durable.sync_folder(path.parent)
-        _replace(path / ROUNDS, b"")
-        _replace(path / PLAN, plan_text)
+        durable.sync_folder(self._path.parent)
+        with self._unmoved():
+            _replace(self._path / ROUNDS, b"")
+            _replace(self._path / PLAN, plan_text)
         digests = {PLAN: digest_of(plan_text), ROUNDS: ""}
-        return cls(path, run, {"digests": digests, "rounds_bytes": 0, "files": {}})
+        self.run, self.header = run, {"digests": digests, "rounds_bytes": 0, "files": {}}
 
     @property
-    def has_this_format(self) -> bool:
-        return self._run.get("format") == FORMAT
+    def has_header(self) -> bool:
+        return bool(self.run.get("format", 0) > 1)
 
     def commit(
         self,
@@ -68,29 +76,62 @@ class CommitWriter:
         header = self.header | entries
         header["digests"] = dict(header["digests"])
         header["files"] = {name: self.header["files"][name] for name in kept}
-        run = self._run | {"format": FORMAT}
-        if not self.has_this_format:
-            run_text = json.dumps(run, indent=2, ensure_ascii=False).encode()
-            header["digests"][RUN] = digest_of(run_text)
-        try:
-            for name, arrays in new.items():
-                file_name = f"{name}.{header['round']}.arrays"
-                header["files"][name] = file_name, _write_arrays(self._path / file_name, arrays)
-            if record is not None:
-                self._append(header, json.dumps(record).encode() + b"\n")
-            durable.sync_folder(self._path)
-        except BaseException:
-            self.sweep()  # Gives a full disk its room back.
-            raise
-        _replace(self._path / HEADER, sealed(header))
-        if not self.has_this_format:
-            _replace(self._path / RUN, run_text)
-        self._run, self.header = run, header
-        self.sweep()
+        run = self.run | {"format": FORMAT}
+        run_text = (
+            json.dumps(run, indent=2, ensure_ascii=False).encode() if run != self.run else b""
+        )
+        if run_text:
+            former = self._standing[0]
+            header["digests"] |= {
+                RUN: digest_of(run_text),
+                FORMER_RUN: former and digest_of(former),
+            }
+        with self._unmoved():
+            try:
+                for name, arrays in new.items():
+                    file = f"{name}.{header['round']}.arrays"
+                    header["files"][name] = file, _write_arrays(self._path / file, arrays)
+                if record is not None:
+                    self._append(header, json.dumps(record).encode() + b"\n")
+                durable.sync_folder(self._path)
+            except BaseException:
+                self._sweep()  # Gives a full disk its room back.
+                raise
+            _replace(self._path / HEADER, header_text := sealed(header))
+            if run_text:
+                _replace(self._path / RUN, run_text)
+            self.run, self.header = run, header
+            self._standing = run_text or self._standing[0], header_text
+            self._sweep()
 
     def sweep(self) -> None:
         """Delete what the last commit does not use, since old noise is as secret as new."""
-        used = {RUN, PLAN, ROUNDS, HEADER if self.has_this_format else FORMAT_1_COMMIT}
+        with self._unmoved():
+            self._sweep()
+            self._standing = standing(self._path)  # A header without run.json goes too.
+
+    def undo_creation(self) -> None:
+        """In the reverse order of their making, so that a kill leaves a folder that can start."""
+        with durable.exclusively(self._path):
+            if (header := standing(self._path)[1]) and json.loads(header)["header"]["round"]:
+                return  # A second writer has released a round.
+            files = _state_files(self._path)
+            for file in sorted(files, key=lambda f: (f.name != RUN, f.name == ROUNDS)):
+                file.unlink()
+
+    @contextmanager
+    def _unmoved(self) -> Iterator[None]:
+        with durable.exclusively(self._path):
+            if standing(self._path) != self._standing:
+                raise RuntimeError(
+                    f"The state folder {self._path} has moved on: another process wrote to it, or "
+                    "it was replaced. That can happen when its lock is deleted. This process has "
+                    "changed nothing, and has not released its round. Let the other one finish."
+                )
+            yield
+
+    def _sweep(self) -> None:
+        used = {RUN, PLAN, ROUNDS, HEADER if self.has_header else FORMAT_1_COMMIT}
         used |= {file for file, _ in self.header["files"].values()}
         for file in _state_files(self._path):
             if file.name not in used:
@@ -107,12 +148,6 @@ class CommitWriter:
             durable.flush(file)
         header["rounds_bytes"] += len(line)
         header["digests"][ROUNDS] = chained(header["digests"][ROUNDS], line)
-
-
-def undo_creation(path: Path) -> None:
-    """In the reverse order of their making, so that a kill leaves a folder that can start."""
-    for file in sorted(_state_files(path), key=lambda f: (f.name != RUN, f.name == ROUNDS)):
-        file.unlink()
 
 
 def _state_files(path: Path) -> list[Path]:

@@ -76,3 +76,11 @@ def test_bad_input_is_refused_and_nothing_is_lost(folder, out, cause, cli, tmp_p
     finished = cli("export", tmp_path / folder, "--out", tmp_path / out)
     assert (finished.status, cause in finished.stderr) == (2, True)
     assert (contents(tmp_path / "state"), len(list(tmp_path.iterdir()))) == (before, 1)
+
+
+def test_each_exported_model_has_a_statement_of_its_own(cli, tmp_path):
+    folder = sample(2, tmp_path / "state")
+    for name in ("model-v1.2", "model-v1.3", "model.bin", "model.npz"):
+        assert cli("export", folder, "--out", tmp_path / name).status == 0
+        assert (tmp_path / f"{name.removesuffix('.npz')}.statement.json").exists()
+    assert "share its statement" in cli("export", folder, "--out", tmp_path / "model").stderr

@@ -68,9 +68,9 @@ class Deployment:
         self.nodes[node].terminate()
         self.servers.wait_for_exit(self.nodes[node])
 
-    def train(self, name):
+    def train(self, name, setting=""):
         # With no space before it, this lengthens the value of the page's --run-config.
-        more = f"' dpftrl.epsilon={EPSILON} dpftrl.min-available-nodes=2'"
+        more = f"' dpftrl.epsilon={EPSILON} dpftrl.min-available-nodes=2 {setting}'"
         return self.servers.start(name, *self._command("Train", more=more))
 
     def online(self):

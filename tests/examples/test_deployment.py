@@ -77,6 +77,8 @@ def test_nodes_train_through_the_proxy_while_a_node_the_serverapp_and_the_superl
     servers = site.servers
     site.follow("Register the nodes")
 
+    assert {file.stat().st_mode & 0o077 for file in servers.folder.glob("superlink.db*")} == {0}
+
     # One node a round, three rounds apart: two nodes can do two rounds and no third.
     site.start_node(1)
     site.start_node(2)
@@ -131,3 +133,8 @@ def test_nodes_train_through_the_proxy_while_a_node_the_serverapp_and_the_superl
     assert "Round 5/6" not in servers.log("third-run")
     (weights,) = re.findall(r"Final weights (\[.*\])", servers.log("third-run"))
     assert json.loads(weights) == pytest.approx([1.0, -1.0], abs=0.15)
+
+    assert servers.wait_for_exit(site.train("rehearsal", "dpftrl.rehearse=true")) == 0
+    assert servers.outcome("private") == "finished:completed"
+    assert "every reply was usable" in servers.log("rehearsal")
+    assert "Final weights" not in servers.log("rehearsal")

@@ -46,5 +46,5 @@ def test_every_json_key_stays(command, tmp_path):
 
 @pytest.mark.parametrize("key", RELEASED["run_config_keys"])
 def test_every_run_config_key_is_still_read(key):
-    with pytest.raises(ValueError, match=f"'{key}' must be"):
-        DPFTRL.from_run_config({key: b"of no type that a key has"})
+    with pytest.raises(ValueError, match=f"'dpftrl.{key}' must be"):
+        DPFTRL.from_run_config({f"dpftrl.{key}": b"of no type that a key has"})

@@ -98,13 +98,22 @@ CONFIG |= {"clipping-norm": 1, "cohort": 2, "cohort-timeout": 0, "rehearse": Tru
 TABLE = {f"dpftrl.{key}": value for key, value in CONFIG.items()}
 
 
-def test_the_run_configs_switch_makes_start_rehearse_and_stop(caplog):
+class OwnStart(DPFTRL):
+    def start(self, grid, arrays, timeout):
+        messages = self.configure_train(1, arrays, ConfigRecord(), grid)
+        return self.aggregate_train(1, grid.send_and_receive(messages, timeout=timeout))
+
+
+@pytest.mark.parametrize("kind", [DPFTRL, OwnStart])
+def test_the_run_configs_switch_makes_any_start_rehearse_and_never_return(kind, caplog):
     caplog.set_level(logging.INFO, "flwr")
-    strategy = DPFTRL.from_run_config(TABLE)
-    assert strategy.start(Nodes(4, learn), zeros(), timeout=0).arrays == zeros()
+    strategy = kind.from_run_config(TABLE)
+    with pytest.raises(SystemExit) as ended:
+        strategy.start(Nodes(4, learn), zeros(), timeout=0)
+    assert ended.value.code == 0
     assert "every reply was usable" in caplog.text
     with pytest.raises(RuntimeError, match="NOT OK"):
-        strategy.start(Nodes(4, lambda m: None), zeros(), timeout=0)
+        strategy.start(Nodes(4, lambda m: reply(m, np.nan)), zeros(), timeout=0)
     assert (strategy.next_round, strategy.plan) == (1, plan_of())
 
 

@@ -1,5 +1,7 @@
 """SiloDPFTRL with silos that run the real `answer`."""
 
+import itertools
+
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Error, Message
@@ -139,12 +141,40 @@ def test_sums_cross_a_real_superlink():
     np.testing.assert_allclose(flat(result.arrays), 1)
 
 
+@pytest.mark.parametrize("number", [None, 0])
+def test_the_number_of_silos_is_required(number):
+    with pytest.raises(ValueError, match="needs min_available_nodes"):
+        strategy_of(min_available_nodes=number)
+
+
+@pytest.mark.parametrize("done", [0, 2])
+def test_no_round_is_sent_while_a_silo_runs_twice(done):
+    def start_one_again(t, arrays):
+        grid.node_ids += [99] * (t == done)
+
+    strategy, grid = strategy_of(), Nodes(3, silo)
+    with pytest.raises(RuntimeError, match=r"4 nodes are connected.* summed twice"):
+        train(strategy, grid, evaluate_fn=start_one_again)
+    assert (strategy.next_round, len(grid.sent)) == (done + 1, 3 * done)
+    assert not strategy.rehearse(grid, zeros(), timeout=0).ok
+
+
+def test_a_restarted_silos_old_id_is_waited_out():
+    class Lingering(Nodes):
+        def get_node_ids(self):
+            return self.node_ids + [99] * (next(looks) < 2)
+
+    looks, grid = itertools.count(), Lingering(3, silo)
+    train(strategy_of(cohort_timeout=60), grid)
+    assert {node for _, node in grid.sent} == {10, 11, 12}
+
+
 def test_a_rehearsal_asks_every_silo_and_gets_no_sum():
     def kept(message):
         replies.append(silo(message, lambda arrays: {"w": arrays["w"] - 1, "b": arrays["b"]}))
         return replies[-1]
 
-    replies, strategy = [], strategy_of()
+    replies, strategy = [], strategy_of(min_available_nodes=7)
     report = strategy.rehearse(Nodes(7, kept), record(w=np.zeros(2), b=np.zeros(2)), timeout=0)
     assert report.ok
     assert "No node changed 'b'." in str(report)
@@ -160,6 +190,7 @@ def test_a_rehearsal_with_a_broken_silo_is_not_ok(broken):
 def test_a_run_config_makes_a_record_plan():
     keys = {"rounds": 4, "population": 60, "cohort": 60, "delta": 1e-5, "clipping-norm": 1}
     keys |= {"participation": "sampled", "mechanism": "independent", "noise-multiplier": 0}
+    keys["min-available-nodes"] = 3
     strategy = SiloDPFTRL.from_run_config({f"dpftrl.{key}": x for key, x in keys.items()})
     assert strategy.plan == records()
 

@@ -1,6 +1,5 @@
 """What a run does when nobody watches it: broken apps, nodes that leave, and restarts."""
 
-import logging
 import subprocess
 import sys
 
@@ -142,19 +141,38 @@ def test_a_long_wait_is_logged_once_a_minute_and_shown_by_status(clock, caplog, 
     assert "0 are connected" in shown[0]
 
 
-@pytest.mark.parametrize(("first_id", "strangers"), [(13, False), (100, True)])
-def test_resuming_among_strangers_is_logged_and_stays_in_the_statement(
-    first_id, strangers, tmp_path, caplog
-):
-    train(strategy_of(state_dir=tmp_path), Nodes(4), num_rounds=2)
-    grid = Nodes(0)
-    grid.node_ids = list(range(first_id, first_id + 4))
-    train(strategy_of(state_dir=tmp_path), grid, num_rounds=4)
-    errors = [r.getMessage() for r in caplog.records if r.levelno >= logging.ERROR]
-    assert sum("new ids" in line for line in errors) == strangers
-    later = strategy_of(state_dir=tmp_path)
-    train(later, grid)
-    assert ("new ids" in uncovered(later.statement())) == strangers
+@pytest.mark.parametrize("back", [0, 1, 200])
+def test_a_resume_among_strangers_stops_unspent_and_can_go_on(back, tmp_path):
+    def resume(**options):
+        strategy = strategy_of(num_sampled_clients=200, state_dir=tmp_path, seed=0, **options)
+        train(strategy, grid, num_rounds=min(strategy.next_round + 1, 6))
+        return strategy.statement()
+
+    grid = Nodes(400, lambda message: None)
+    resume()
+    grid.node_ids = [*range(10, 10 + back), *range(1000, 1400 - back)]
+    with pytest.raises(RuntimeError, match=r"Only \d+% .* total_epsilon.* allow_new_nodes"):
+        resume()
+    assert len(grid.sent) == 400
+    assert "allow_new_nodes" in str(resume(allow_new_nodes=True)["assumptions"])
+    assert "allow_new_nodes" in str(resume()["assumptions"])
+
+
+def test_a_resume_with_the_same_nodes_goes_on_though_most_that_ever_trained_have_left(tmp_path):
+    def next_two(t, arrays):
+        grid.node_ids = list(range(100 + 2 * min(t, 4), 104 + 2 * min(t, 4)))
+
+    grid = Nodes(4)
+    train(strategy_of(state_dir=tmp_path), grid, num_rounds=5, evaluate_fn=next_two)
+    train(strategy := strategy_of(state_dir=tmp_path), grid)
+    assert strategy.next_round == 7
+
+
+def test_new_ids_cost_nothing_where_every_node_may_train_in_every_round(tmp_path):
+    train(strategy_of(plan_of(6, 1), state_dir=tmp_path), grid := Nodes(2), num_rounds=2)
+    grid.node_ids = [100, 101]
+    train(strategy_of(plan_of(6, 1), state_dir=tmp_path), grid)
+    assert len(grid.sent) == 12
 
 
 def test_the_statement_names_the_superlinks_shared_records_and_flowers_log():

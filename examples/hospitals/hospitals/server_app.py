@@ -16,8 +16,6 @@ def main(grid: Grid, context: Context) -> None:
     model = make_model()
     strategy = SiloDPFTRL.from_run_config(context.run_config)
     result = strategy.start(grid=grid, initial_arrays=pytorch.arrays(model))
-    if context.run_config["dpftrl.rehearse"]:
-        return
     pytorch.load(model, result.arrays)
 
     # These patients stand for public test data. Scores on private patients would not be covered.

@@ -15,8 +15,6 @@ def main(grid: Grid, context: Context) -> None:
     model = make_model()
     strategy = DPFTRL.from_run_config(context.run_config)
     result = strategy.start(grid=grid, initial_arrays=pytorch.arrays(model))
-    if context.run_config["dpftrl.rehearse"]:
-        return
     pytorch.load(model, result.arrays)
 
     losses = (metrics["train_loss"] for metrics in result.train_metrics_clientapp.values())

@@ -24,8 +24,6 @@ def main(grid: Grid, context: Context) -> None:
     result = strategy.start(
         grid=grid, initial_arrays=ArrayRecord(model.get_weights()), evaluate_fn=evaluate
     )
-    if context.run_config["dpftrl.rehearse"]:
-        return
 
     accuracy = list(result.evaluate_metrics_serverapp.values())[-1]["accuracy"]
     spent = strategy.privacy_spent()

@@ -35,7 +35,6 @@ _ASSUMED = {
     ),
 }
 _TUNING = "Tuning on private data, and any other run on the same data."
-_FLOATS = "Floating-point attacks on the noise sampler."
 _STOPPING = (
     "A smaller ε for a run that was stopped because of what its models showed: quote the plan's ε."
 )
@@ -43,22 +42,18 @@ _NOT_COVERED = {
     "node": (
         "Whether a node was online.",
         _TUNING,
-        _FLOATS,
         "One person behind several nodes, and a node that comes back under a new identity.",
         _STOPPING,
     ),
     "record": (
         "A silo as a whole: whether it took part, about how many records it holds, and what is "
         "true of its people in general.",
-        "Whoever can read the silos' replies, on the server, in its database or on a connection "
-        "without TLS. They hold no noise yet.",
+        "Whoever can read the running ServerApp's memory, or change its requests on the way, as on "
+        "a connection without TLS. The silos' replies hold no noise yet.",
         "A person who has records in several silos or under several ids. Each counts as another "
         "person, so the ε for all of them together is larger.",
         "The population, which is taken as public. A wrong one changes the step size, and never ε.",
         _TUNING,
-        _FLOATS,
-        "Rounding inside the model, unless the silos run one row at a time. It can depend on the "
-        "rows that run beside a row, and a ReLU or a branch can amplify it.",
         _STOPPING,
     ),
 }

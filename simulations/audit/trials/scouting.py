@@ -65,7 +65,8 @@ def scout(
     sizes = [population] if population else _populations(example)
     options = {size: replace(subject, population=size, crowd=size) for size in sizes}
     if records:
-        options = {n: replace(options[sizes[0]], silos=Silos(silo or answer, n)) for n in _SILOS}
+        counts = [n] if (n := getattr(example, "min_available_nodes", 0)) else _SILOS
+        options = {n: replace(options[sizes[0]], silos=Silos(silo or answer, n)) for n in counts}
     subject, run = _first_run(options)
 
     moved = (run.changes != 0).reshape(len(run.asked), len(names), -1).any(axis=2)

@@ -25,7 +25,7 @@ def planned(name: str, study: Study, world: World, epsilon: float, settings: Any
     if name != "auto":  # That one also chooses the rule.
         planning.setdefault("participation", "separated")
     arguments = _arguments(settings) | {"min_available_nodes": world.population}
-    return with_plan(SiloDPFTRL, planning, arguments, available=1)
+    return with_plan(SiloDPFTRL, planning, arguments, available=world.population)
 
 
 def non_private(study: Study, world: World, epsilon: None, settings: Any) -> Setup:
@@ -57,7 +57,8 @@ def noise_in_each_silo(study: Study, world: World, epsilon: float, settings: Any
 
 def _dp_sgd(study: Study, world: World, multiplier: float, settings: Any) -> Any:
     plan, _ = plan_for(_planning(study, world) | _DP_SGD | {"noise_multiplier": multiplier})
-    return lambda seed: SiloDPFTRL(plan, **_arguments(settings), **without_waiting(1), seed=seed)
+    arguments = _arguments(settings) | without_waiting(world.population)
+    return lambda seed: SiloDPFTRL(plan, **arguments, seed=seed)
 
 
 def _planning(study: Study, world: World) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 import math
+import re
+import tomllib
 
 import numpy as np
 import pytest
+from flwr.common.config import flatten_dict
 
 from fl_dpftrl.strategies import DPFTRL, AdaptiveClipping
 from tests.strategies.federation import Nodes, learn, models_of, plan_of, record, strategy_of
@@ -40,45 +43,45 @@ def test_the_keys_give_the_same_run_as_the_arguments():
     )
     model = record(a=[1.0], b=[2.0], w=np.zeros(3))
     np.testing.assert_array_equal(
-        models_of(DPFTRL.from_run_config(CONFIG | keys), Nodes(4, learn), model),
+        models_of(built_from(CONFIG | keys), Nodes(4, learn), model),
         models_of(built, Nodes(4, learn), model),
     )
 
 
 def test_an_apps_own_keys_are_left_alone_and_its_seed_never_reaches_the_noise():
-    names = "seed momentum learning-rate lr batch-size local-epochs fraction-train data-dir beta"
-    strategy = DPFTRL.from_run_config(CONFIG | dict.fromkeys(names.split(), 1))
+    names = "seed momentum learning-rate lr batch-size local-epochs fraction-evaluate data-dir beta"
+    strategy = DPFTRL.from_run_config(table(CONFIG) | dict.fromkeys(names.split(), 1))
     assert strategy.statement() == strategy_of().statement()
 
 
 def test_the_population_gives_the_separation():
     config = without("min-separation") | {"population": 6}
-    assert DPFTRL.from_run_config(config).plan.min_separation == 3
+    assert built_from(config).plan.min_separation == 3
 
 
 def test_a_saved_plan_stands_in_for_the_plans_keys(tmp_path):
     plan_of(6, 3).save(tmp_path / "plan.json")
     config = without("epsilon", "delta", "min-separation", "mechanism")
     config["plan"] = str(tmp_path / "plan.json")
-    assert DPFTRL.from_run_config(config).plan.min_separation == 3
+    assert built_from(config).plan.min_separation == 3
     for key, value in [("epsilon", 1.0), ("num-server-rounds", 7)]:
         with pytest.raises(ValueError, match=f"saved plan.*{key}"):
-            DPFTRL.from_run_config(config | {key: value})
+            built_from(config | {key: value})
 
 
 def test_overrides_win(tmp_path):
-    strategy = DPFTRL.from_run_config(CONFIG | {"state-dir": "other"}, state_dir=tmp_path)
+    strategy = built_from(CONFIG | {"state-dir": "other"}, state_dir=tmp_path)
     assert strategy.state_dir == tmp_path
 
 
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (CONFIG | {"state_dir": "x"}, "'state_dir' looks like a misspelling of 'state-dir'"),
-        (CONFIG | {"server-momentun": 0.9}, "'server-momentun' .* 'server-momentum'"),
-        (CONFIG | {"Min-Seperation": 3}, "'Min-Seperation' .* 'min-separation'"),
-        (CONFIG | {"private-metric.loss": "0, 1"}, "'private-metric.loss' .* 'private-metrics.'"),
-        (without("delta") | {"detla": 1e-5}, "needs the key 'delta'. Is 'detla' meant"),
+        (CONFIG | {"state_dir": "x"}, "'state_dir'.* 'state-dir'"),
+        (CONFIG | {"server-momentun": 0.9}, "'server-momentun'.* 'server-momentum'"),
+        (CONFIG | {"Min-Seperation": 3}, "'Min-Seperation'.* 'min-separation'"),
+        (CONFIG | {"private-metric.loss": "0, 1"}, "'private-metric.loss'.* 'private-metrics.'"),
+        (without("delta") | {"detla": 1e-5}, "'detla'. Is 'delta' meant"),
         (without("clipping-norm"), "needs the key 'clipping-norm'"),
         (CONFIG | {"epsilon": "2"}, "'epsilon' must be a number"),
         (CONFIG | {"num-sampled-clients": 2.0}, "'num-sampled-clients' must be a whole number"),
@@ -88,8 +91,12 @@ def test_overrides_win(tmp_path):
     ],
 )
 def test_a_misspelt_missing_or_mistyped_key_is_named(config, cause):
-    with pytest.raises(ValueError, match=cause):
-        DPFTRL.from_run_config(config)
+    with pytest.raises(ValueError, match=re.sub(r"'(?=\w)", "'dpftrl.", cause)):
+        built_from(config)
+
+
+def built_from(keys, **overrides):
+    return DPFTRL.from_run_config(table(keys), **overrides)
 
 
 def table(keys):
@@ -124,7 +131,9 @@ def test_a_mistake_in_the_table_is_named(keys, message):
         DPFTRL.from_run_config(table(keys) | {"delta": 1e-5})
 
 
-def test_a_new_key_outside_the_table_stays_the_apps_own_and_the_log_says_so(caplog):
-    strategy = DPFTRL.from_run_config(CONFIG | {"cohort": "2024", "min-usable-replies": 1})
-    assert strategy.statement() == strategy_of().statement()
-    assert "'dpftrl.cohort'" in caplog.text
+def test_keys_outside_a_table_are_refused_with_the_table_to_write():
+    ours = CONFIG | {"private-metrics.loss": "0, 5", "cohort-timeout": math.inf}
+    with pytest.raises(ValueError, match="no dpftrl table") as refused:
+        DPFTRL.from_run_config(ours | {"fraction-evaluate": 0.5, "local-epochs": 1})
+    written = tomllib.loads(str(refused.value).partition("\n\n")[2])
+    assert flatten_dict(written["tool"]["flwr"]["app"]["config"]) == table(ours)

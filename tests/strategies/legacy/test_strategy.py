@@ -300,6 +300,7 @@ def test_it_is_built_from_a_run_config():
     run_config = {"num-server-rounds": 2, "epsilon": 3.0, "delta": 1e-5}
     run_config |= {"clipping-norm": 1.0, "num-sampled-clients": 2}
     initial = ndarrays_to_parameters([np.zeros(4)])
+    run_config = {f"dpftrl.{key}": value for key, value in run_config.items()}
     strategy = LegacyDPFTRL.from_run_config(run_config, initial_parameters=initial)
     serve(strategy, Clients(4))
     assert strategy.privacy_spent().epsilon == pytest.approx(3.0, 1e-3)

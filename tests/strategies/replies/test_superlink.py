@@ -2,17 +2,20 @@
 
 import logging
 import math
+import sys
 import time
 import tracemalloc
 
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Error, RecordDict
+from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fl_dpftrl.simulations.network.link import Link
 from fl_dpftrl.strategies.replies.exchange import exchange
-from tests.strategies.federation import flat, noiseless, record, strategy_of, zeros
+from fl_dpftrl.strategies.replies.superlink import SuperLink
+from tests.strategies.federation import Nodes, flat, noiseless, record, reply, strategy_of, zeros
 
 NEVER = math.inf
 TIMEOUT = 1.5
@@ -63,6 +66,47 @@ MIXED = [
 @pytest.mark.parametrize("run", [None, own_loop])
 def test_each_reply_counts_or_not_on_its_own_timing(run):
     assert counted([case[:2] for case in MIXED], run) == [case[2] for case in MIXED]
+
+
+def wrapped(inner):
+    """A wrapper that forwards each call, and keeps its grid in no attribute."""
+    names = ("set_run", "create_message", "get_node_ids", "push_messages", "pull_messages")
+    methods = {name: staticmethod(getattr(inner, name)) for name in (*names, "send_and_receive")}
+    return type("Wrapper", (Grid,), methods | {"run": None})()
+
+
+def test_the_rule_holds_behind_a_wrapper():
+    def run(strategy, grid, model):
+        strategy.start(wrapped(grid), model, timeout=0.5)
+
+    assert counted([(0.0, 1.5), (0.0, 0.0), *[(1.0, 0.0)] * 9], run) == [False, True] + [False] * 9
+
+
+def test_a_grid_in_this_process_works_beside_a_superlink_and_the_log_says_so(caplog):
+    caplog.set_level(logging.INFO, "flwr")
+    nodes, link = Nodes(2, lambda message: reply(message, 0.25)), scripted([(0.0, 0.0)])
+    result = strategy_of(noiseless()).start(wrapped(nodes), zeros(), timeout=0)
+    assert (flat(result.arrays).tolist(), link.calls["PushMessages"]) == ([0.25] * 4, 0)
+    assert "Wrapper leads to no SuperLink" in caplog.text
+
+
+@pytest.mark.parametrize("wrap", [lambda grid: grid, wrapped])
+@pytest.mark.parametrize("renamed", ["_runtime_client", "PullObject", "a module"])
+def test_a_private_name_that_flower_has_changed_is_refused_before_round_1(
+    monkeypatch, wrap, renamed
+):
+    link, strategy = scripted([(0.0, 0.0)] * 2), strategy_of(noiseless())
+    if renamed == "_runtime_client":
+        nodes = link.grid.get_nodes()
+        link.grid.get_nodes = lambda: nodes
+        monkeypatch.delattr(type(link.grid), renamed)
+    elif renamed == "PullObject":
+        del link.grid._client.PullObject
+    else:
+        monkeypatch.setitem(sys.modules, SuperLink.__module__, None)
+    with pytest.raises(RuntimeError, match="lacks a private name"):
+        strategy.start(wrap(link.grid), zeros(2), timeout=0.5)
+    assert (strategy.next_round, link.calls["PushMessages"]) == (1, 0)
 
 
 def test_flowers_own_loop_has_the_fault_that_the_statement_names():

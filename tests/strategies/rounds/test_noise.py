@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 from dp_accounting import get_epsilon_gaussian
 
+from fl_dpftrl import Plan, make_plan
 from fl_dpftrl.mechanisms import MECHANISMS
+from fl_dpftrl.silos import answer
+from fl_dpftrl.strategies import SiloDPFTRL
 from tests.strategies.covariance import implied_mu, planned_mu
 from tests.strategies.federation import (
     Nodes,
@@ -52,7 +55,7 @@ def test_the_noise_of_a_large_model_on_the_compiled_path_implies_the_plans_mu(mo
 
 def test_noise_that_cannot_be_compiled_fails_before_anything_is_sent(monkeypatch):
     monkeypatch.setattr("fl_dpftrl.aggregation.noise._COMPILE_FROM", 0)
-    monkeypatch.setitem(sys.modules, "fl_dpftrl.aggregation.kernels.numba_normal", None)
+    monkeypatch.setitem(sys.modules, "fl_dpftrl.aggregation.kernels.numba_noise", None)
     grid = Nodes(4)
     with pytest.raises(ImportError):
         train(strategy_of(), grid, zeros(4, np.float32))
@@ -61,7 +64,8 @@ def test_noise_that_cannot_be_compiled_fails_before_anything_is_sent(monkeypatch
 
 def test_the_updates_get_more_noise_when_metrics_take_a_share_of_the_budget():
     plan, metrics = plan_of(), {"private_metrics": {"loss": (0, 1)}, "private_metrics_share": 0.36}
-    np.testing.assert_allclose(noise_of(plan, **metrics) * 0.8, noise_of(plan), atol=1e-4)
+    step = plan.noise_multiplier * plan.factorization.fresh_noise / 181  # The coarsest grid.
+    np.testing.assert_allclose(noise_of(plan, **metrics) * 0.8, noise_of(plan), atol=step)
 
 
 def test_epsilon_so_far_covers_the_noise_of_the_rounds_so_far():
@@ -91,9 +95,51 @@ def test_noise_goes_in_before_the_optimiser():
 
 def test_every_float_coordinate_gets_noise_of_its_own():
     model = record(a=np.zeros((40, 5)), b=np.zeros(200), scalar=0.0, c=np.zeros(3, np.float32))
-    released = models_of(strategy_of(), Nodes(4), model, num_rounds=1)[-1]
-    assert released.all()
-    assert len(np.unique(released.round(12))) > 400
+    released = models_of(strategy_of(seed=0), Nodes(4), model)[1:]
+    assert released.any(axis=0).all()
+    assert len(np.unique(released, axis=1).T) == 404
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("unit", ["node", "record"])
+def test_a_model_can_take_the_same_values_with_and_without_a_unit(dtype, unit):
+    """So that no last digit shows who was there. The unit moves each weight by a hair."""
+    update = np.linspace(0, 1e-3, SIZE, dtype=dtype)
+
+    def released(update):
+        model, options = zeros(SIZE, dtype), {"server_learning_rate": 0.3}
+        if unit == "node":
+            strategy, grid = strategy_of(**options), Nodes(4, lambda m: reply(m, update))
+        else:
+            sizes = {"unit": unit, "population": 1, "cohort": 1}
+            plan = make_plan(rounds=2, epsilon=1, delta=1e-5, **sizes)
+            strategy = SiloDPFTRL(plan, clipping_norm=1, min_available_nodes=1, **options)
+            grid = Nodes(1, lambda m: answer(m, ids=["p"], gradients=lambda *_: {"w": [update]}))
+        weights = models_of(strategy, grid, model, num_rounds=1)[-1]
+        return weights, set(weights[abs(weights) < weights.std()])
+
+    (without, middle_without), (with_it, middle_with) = released(0 * update), released(update)
+    assert middle_with <= set(without)
+    assert middle_without <= set(with_it)
+
+
+def test_the_noise_that_is_added_pays_for_rounding(monkeypatch):
+    plan = plan_of()
+    usual = noise_of(plan, private_metrics={"loss": (0, 1)})
+    monkeypatch.setattr(Plan, "multiplier_for", lambda p, n: p.noise_multiplier * (n - SIZE + 1))
+    doubled = noise_of(plan, private_metrics={"loss": (0, 1)})
+    assert doubled.std() / usual.std() == pytest.approx(2 / (1 + 2.0**-14), rel=1e-5)
+
+
+def test_private_metrics_lie_on_a_grid_too():
+    def released(loss):
+        options = {"private_metrics": {"loss": (-1, 1)}, "private_metrics_share": 0.25}
+        strategy = strategy_of(plan_of(20, 1, "independent", noise_multiplier=1), **options)
+        result = train(strategy, Nodes(2, lambda message: reply(message, loss=loss)))
+        return np.array([metrics["loss"] for metrics in result.train_metrics_clientapp.values()])
+
+    for steps in (256 * released(0.0), 256 * released(0.123456)):
+        assert steps == pytest.approx(steps.round(), abs=1e-9)
 
 
 def test_noise_below_the_resolution_of_float16_builds_up_on_the_server():
@@ -114,7 +160,7 @@ def test_global_seeds_do_not_repeat_the_noise_or_the_cohort():
         return models_of(strategy_of(num_sampled_clients=10), grid), grid.sent
 
     (first, first_cohorts), (second, second_cohorts) = run(), run()
-    assert (first[1:] != second[1:]).all()
+    assert (first[1:] != second[1:]).mean() > 0.8
     assert first_cohorts != second_cohorts
 
 

@@ -33,7 +33,8 @@ def test_no_node_breaks_the_rule_however_nodes_come_and_go(separation, most, par
     plan = plan_of(
         15, separation, "independent", max_participations=most, participation=participation
     )
-    strategy = strategy_of(plan, num_sampled_clients=4, min_cohort=1, min_available_nodes=0, seed=0)
+    options = {"min_cohort": 1, "min_available_nodes": 0, "allow_new_nodes": True}
+    strategy = strategy_of(plan, num_sampled_clients=4, seed=0, **options)
     rng, grid = np.random.default_rng(seed), Nodes(0, lambda message: None)
     for t in range(1, 16):
         # Node 10 is always there, and one node is always new, so that every round can run.

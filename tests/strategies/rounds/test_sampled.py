@@ -52,9 +52,10 @@ def draws(strategy, grid, attempts):
 
 def test_a_node_keeps_its_group_whoever_comes_and_goes_and_over_restarts(tmp_path):
     plan, grid, random = sampled(30, 60, 10, 3), Nodes(0, silent), np.random.default_rng(0)
+    options = {"min_cohort": 0, "allow_new_nodes": True}
     for last in range(3, 31, 3):
         grid.node_ids = random.choice(range(10, 70), random.integers(20, 60), False).tolist()
-        train(strategy_of(plan, state_dir=tmp_path, min_cohort=0), grid, num_rounds=last)
+        train(strategy_of(plan, state_dir=tmp_path, **options), grid, num_rounds=last)
     groups = [{t % 3 for t in grid.rounds_of(node)} for node in range(10, 70)]
     assert max(map(len, groups)) == 1
     assert set().union(*groups) == {0, 1, 2}
@@ -142,11 +143,21 @@ def test_a_drawn_node_that_has_just_left_does_not_stop_the_round():
 
 def test_resuming_among_strangers_is_noticed_without_the_sample(tmp_path):
     train(strategy_of(state_dir=tmp_path), grid := Nodes(40), num_rounds=2)
-    train(strategy := strategy_of(state_dir=tmp_path), grid, num_rounds=4)
-    assert "new ids" not in str(strategy.statement())
-    grid.node_ids = list(range(100, 140))
-    train(strategy := strategy_of(state_dir=tmp_path), grid)
-    assert "new ids" in str(strategy.statement())
+    train(strategy_of(state_dir=tmp_path), grid, num_rounds=4)
+    grid.node_ids = [10, *range(100, 140)]
+    with pytest.raises(RuntimeError, match="new ids"):
+        train(strategy_of(state_dir=tmp_path), grid)
+
+
+def test_the_log_is_the_same_whatever_the_samples_size(caplog):
+    def lines(connected):
+        caplog.clear()
+        train(strategy_of(min_cohort=0), Nodes(connected, lambda message: reply(message, 1.0)))
+        return caplog.messages
+
+    caplog.set_level(logging.INFO, "flwr")
+    assert lines(1) == lines(400)
+    assert any(line.startswith("Round 6/6") for line in caplog.messages)
 
 
 @pytest.mark.parametrize("loop", [numpy_clients.serve, numpy_clients.work])
@@ -179,9 +190,8 @@ def test_secure_aggregation_is_refused():
         numpy_clients.secure_of(sampled(), num_sampled_clients=4)
 
 
-@pytest.mark.parametrize("prefix", ["", "dpftrl."])
-def test_a_run_config_makes_a_sampled_plan(prefix):
+def test_a_run_config_makes_a_sampled_plan():
     keys = {"num-server-rounds": 6, "population": 40, "num-sampled-clients": 4, "bands": 2}
     keys |= {"participation": "sampled", "mechanism": "banded", "noise-multiplier": 1}
     keys |= {"delta": 1e-5, "clipping-norm": 1}
-    assert DPFTRL.from_run_config({prefix + k: v for k, v in keys.items()}).plan == sampled()
+    assert DPFTRL.from_run_config({f"dpftrl.{k}": v for k, v in keys.items()}).plan == sampled()

@@ -335,3 +335,12 @@ def test_the_statement_says_what_rests_on_the_clients():
     assert any("Dropouts and aborts do not depend" in sentence for sentence in added)
     assert "missing" not in secure_of().statement()["adjacency"]
     assert "still takes part" in secure_of().statement()["adjacency"]
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stage_that_flower_has_renamed_is_refused_before_any_message(monkeypatch, stage):
+    monkeypatch.delattr(SecAggPlusWorkflow, f"{stage}_stage")
+    strategy, sent = secure_of(plan_of(1, 1)), []
+    with pytest.raises(RuntimeError, match=f"has changed {stage}_stage"):
+        work(strategy, secure_clients(3, learn, network=lambda message, _: sent.append(message)))
+    assert (strategy.next_round, sent) == (1, [])

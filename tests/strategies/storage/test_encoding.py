@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from fl_dpftrl.aggregation.noise import changed_buffers
 from fl_dpftrl.mechanisms import MECHANISMS
-from fl_dpftrl.strategies.storage.encoding import changed_buffers
 from fl_dpftrl.strategies.storage.public import read_status
 from tests.strategies.federation import (
     Nodes,

@@ -55,13 +55,15 @@ def test_a_migration_keeps_every_bit_of_the_state(folder):
     assert state.clipping_norm == header["clipping_norm"]
 
 
-def test_a_migration_that_is_killed_at_any_step_resumes(folder):
+@pytest.mark.parametrize(("version", "steps"), [(1, 6), (2, 2)])
+def test_a_migration_that_is_killed_at_any_step_resumes(version, steps, tmp_path):
+    folder = sample(version, tmp_path / "state")
     model = flat(sample_strategy(folder).arrays).tolist()
     with every_step_copied(folder) as copies:
         train(sample_strategy(folder), Nodes(4), MIXED, num_rounds=3)
     formats = [json.loads((copy / "run.json").read_bytes())["format"] for copy in copies]
-    assert formats.count(1) > 6
-    assert formats.count(2) > 1
+    assert formats.count(version) > steps
+    assert formats.count(3) > 1
     for copy in copies:
         assert flat(sample_strategy(copy).arrays).tolist() == model
         assert_ends_as_under_format_1(copy)
@@ -71,7 +73,16 @@ def test_a_migration_that_is_killed_at_any_step_resumes(folder):
 def test_a_migrated_folder_tells_older_versions_to_keep_out(folder):
     """They refuse by `format` in run.json, before they look at anything else."""
     train(sample_strategy(folder), Nodes(4), MIXED, num_rounds=3)
-    assert json.loads((folder / "run.json").read_bytes())["format"] == 2
+    assert json.loads((folder / "run.json").read_bytes())["format"] == 3
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_rounds_that_were_released_without_the_grid_stay_in_the_statement(version, tmp_path):
+    folder = sample(version, tmp_path / "state")
+    for last in (4, 6):
+        train(sample_strategy(folder), Nodes(4), MIXED, num_rounds=last)
+    assert str(read_status(folder)["statement"]).count("last digits of the models up to round") == 1
+    assert "up to round 3 " in str(sample_strategy(folder).statement())
 
 
 def test_a_refused_run_is_not_migrated(folder):

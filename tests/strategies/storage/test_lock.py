@@ -5,11 +5,13 @@ import os
 import signal
 import threading
 
+import pytest
 from filelock import FileLock
 
 from fl_dpftrl.strategies.storage import lock
 from fl_dpftrl.strategies.storage.public import read_status
-from tests.strategies.federation import Nodes, configure, strategy_of, train
+from tests.strategies.federation import Nodes, configure, learn, strategy_of, train
+from tests.strategies.storage.folders import contents
 
 
 def test_a_run_waits_for_a_holder_that_is_about_to_end(tmp_path, caplog):
@@ -66,3 +68,19 @@ def test_a_status_that_is_stuck_in_its_probe_does_not_stop_a_run(tmp_path, monke
     monkeypatch.setattr(FileLock, "release", run_meanwhile)
     read_status(tmp_path)
     assert len(grid.sent) == 12
+
+
+@pytest.mark.parametrize("done", [0, 2])
+def test_of_two_servers_that_a_deleted_lock_lets_in_only_one_releases_a_round(tmp_path, done):
+    grid = Nodes(4, learn)
+    train(strategy_of(state_dir=tmp_path), grid, num_rounds=done)
+    first, second = (strategy_of(state_dir=tmp_path) for _ in range(2))
+    waiting = [learn(message) for message in configure(first, grid)]
+    (tmp_path / "lock").unlink()
+    released = train(second, Nodes(4, learn), num_rounds=done + 1).arrays
+    before = contents(tmp_path)
+    with pytest.raises(RuntimeError, match="has moved on"):
+        first.aggregate_train(done + 1, waiting)
+    assert contents(tmp_path) == before
+    assert first.arrays == released
+    assert train(strategy_of(state_dir=tmp_path), Nodes(4, learn)).arrays != released
