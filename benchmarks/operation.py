@@ -18,9 +18,11 @@ from fl_dpftrl.aggregation.randomness import new_key
 from fl_dpftrl.privacy.accounting import epsilon_for
 from fl_dpftrl.simulations.network.grid import LocalGrid
 from fl_dpftrl.strategies import DPFTRL
-from fl_dpftrl.strategies.replies.messages import connected_nodes
-from fl_dpftrl.strategies.rounds.quorum import Connected
-from fl_dpftrl.strategies.rounds.roster import Roster
+from fl_dpftrl.strategies.selection.counted import CountedNodes
+from fl_dpftrl.strategies.selection.history import History, Nodes
+from fl_dpftrl.strategies.transport.messages import connected_nodes
+
+Connected = Callable[[], Nodes]
 
 NODES = 1_000_000
 PUBLIC_KEY_BYTES = 215  # A P-384 key in PEM, as Flower keeps it.
@@ -56,11 +58,12 @@ def _choosing() -> Iterator[Row]:
 
 
 def _chooser(listing: Callable[[], Connected]) -> Callable[[], float]:
-    roster = Roster(blt_plan().rule)
-    roster.record(1, listing()())
+    selection, history = CountedNodes(blt_plan().rule.limits, 100, None, None), History()
+    history.record(1, listing()())
 
     def choose(connected: Connected) -> None:
-        roster.choose(roster.pool(1 + SEPARATION, connected()), new_key(None), 1000, None)
+        pool = selection.look(1 + SEPARATION, connected(), history, 1000)
+        selection.choose(pool, history, 1000, new_key(None))
 
     return lambda: timed(partial(choose, listing()))
 

@@ -26,8 +26,6 @@ MODULES = (
     "fl_dpftrl.simulations.audit",
     "fl_dpftrl.online",
 )
-# What the docs name can never be taken back. The members of the data's classes stay out too.
-_PRIVATE = {"named_keys"}
 _NOTICE = "<!-- Written by `make docs` from the docstrings. Change those, and not this file. -->"
 
 
@@ -86,7 +84,7 @@ def _entries(items: list[Any]) -> dict[str, str]:
 def _members(kind: Any, described: set[str]) -> Iterator[tuple[str, str]]:
     """A member that several classes inherit is described with the first of them."""
     for name, member in kind.all_members.items():
-        public = not name.startswith("_") and name not in _PRIVATE
+        public = not name.startswith("_")
         if public and member.docstring and member.canonical_path not in described:
             described.add(member.canonical_path)
             shown = _signature(member) if member.is_function else name
@@ -99,6 +97,8 @@ def _signature(value: Any) -> str:
         kind = parameter.kind.name
         if kind == "keyword_only" and "*" not in words:
             words.append("*")
+        if parameter.name == "unknown":  # It only refuses.
+            continue
         if kind.startswith("var_"):
             words.append(("**" if kind == "var_keyword" else "*") + parameter.name)
         elif parameter.name not in ("self", "cls"):

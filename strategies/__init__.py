@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fl_dpftrl.parts.vote import AdaptiveClipping
 from fl_dpftrl.strategies.dpftrl import DPFTRL
-from fl_dpftrl.strategies.rounds.quorum import TooFewNodesError
-from fl_dpftrl.strategies.rounds.vote_and_metrics import AdaptiveClipping
+from fl_dpftrl.strategies.selection.waiting import TooFewNodesError
 from fl_dpftrl.strategies.silo_dpftrl import SiloDPFTRL
 
 if TYPE_CHECKING:
-    from fl_dpftrl.strategies.legacy.strategy import LegacyDPFTRL
-    from fl_dpftrl.strategies.secagg.mod import secagg_dpftrl_mod
-    from fl_dpftrl.strategies.secagg.strategy import SecAggDPFTRL
+    from fl_dpftrl.strategies.collectors.secagg.mod import secagg_dpftrl_mod
+    from fl_dpftrl.strategies.legacy_dpftrl import LegacyDPFTRL
+    from fl_dpftrl.strategies.secagg_dpftrl import SecAggDPFTRL
 
 __all__ = [
     "DPFTRL",
@@ -25,9 +25,9 @@ __all__ = [
 
 # These need Flower's compatibility layer, and a change there must not break the rest.
 _LOADED_ON_USE = {
-    "LegacyDPFTRL": "legacy.strategy",
-    "SecAggDPFTRL": "secagg.strategy",
-    "secagg_dpftrl_mod": "secagg.mod",
+    "LegacyDPFTRL": "legacy_dpftrl",
+    "SecAggDPFTRL": "secagg_dpftrl",
+    "secagg_dpftrl_mod": "collectors.secagg.mod",
 }
 
 

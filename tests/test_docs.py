@@ -11,7 +11,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from fl_dpftrl import make_plan
+from fl_dpftrl.strategies import DPFTRL
+from tests.strategies.federation import Nodes, train, zeros
 
 ROOT = Path(__file__).parents[1]
 DOCS = sorted(ROOT.glob("docs/**/*.md"))
@@ -74,9 +79,22 @@ def test_the_contents_list_every_page():
     assert set(DOCS) - listed == {contents}
 
 
-def test_the_trusted_core_can_be_read_in_one_sitting():
-    page = ROOT / "docs" / "explanation" / "architecture.md"
-    steps = re.findall(r"^\| \d\. .*", page.read_text(), re.MULTILINE)
-    files = [page.parent / target for target, _ in LINK.findall("".join(steps))]
-    assert len(files) > 15
-    assert sum(len(file.read_text().splitlines()) for file in files) < 2000
+def test_the_architecture_gives_the_size_of_the_files_that_a_default_round_runs_in():
+    plan = make_plan(rounds=100, population=40, cohort=2, epsilon=2.0, delta=1e-5)
+    strategy, grid, files = DPFTRL(plan, clipping_norm=1.0), Nodes(40), set()
+    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+    try:
+        train(strategy, grid, zeros(4, np.float32), num_rounds=1)
+    finally:
+        sys.setprofile(None)
+    ours = [Path(f) for f in files if re.search(r"/(fl_dpftrl|strategies)/(?!simulations)", f)]
+    ours = [
+        file for file in ours if "tests" not in file.parts and "site-packages" not in file.parts
+    ]
+    lines = sum(len(file.read_text().splitlines()) for file in ours)
+    page = (ROOT / "docs" / "explanation" / "architecture.md").read_text()
+    stated = re.search(r"runs in (\d+) files of about ([\d,]+) lines", page)
+    assert (len(ours), lines) == (
+        pytest.approx(int(stated[1]), abs=2),
+        pytest.approx(int(stated[2].replace(",", "")), rel=0.03),
+    )

@@ -154,8 +154,9 @@ def _our_strategy(
     def next_seed() -> int | None:
         return None if seed is None else int.from_bytes(new_key(seed, "audit", next(calls)))
 
-    def make_strategy() -> DPFTRL:
-        nodes = {} if records else {"num_sampled_clients": cohort, "min_available_nodes": cohort}
+    def make_strategy() -> Any:
+        nodes = {"num_sampled_clients": cohort, "min_available_nodes": cohort}
+        nodes = {"min_available_nodes": 2} if records else nodes
         return (SiloDPFTRL if records else DPFTRL)(
             plan,
             clipping_norm=1.0,
@@ -169,7 +170,8 @@ def _our_strategy(
     def silo(message: Any, **table: Any) -> Any:
         return answer(message, **table, seed=next_seed())
 
-    return make_strategy, plan.population or cohort, silo if records else None
+    population = plan.population if plan.rule.turns else None
+    return make_strategy, population or cohort, silo if records else None
 
 
 def _refuse_plan_options(context: typer.Context, names: list[str]) -> None:

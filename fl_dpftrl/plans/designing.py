@@ -16,8 +16,8 @@ from fl_dpftrl.mechanisms.independent import Independent
 from fl_dpftrl.mechanisms.toeplitz import most_bands
 from fl_dpftrl.privacy import amplification
 from fl_dpftrl.privacy.participation import Participation
-from fl_dpftrl.privacy.rules.contract import Rule
-from fl_dpftrl.privacy.rules.grouped import Sampled
+from fl_dpftrl.rules.contract import Rule
+from fl_dpftrl.rules.grouped import Sampled
 
 MAX_SAMPLED_ROUNDS = 100_000
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from fl_dpftrl import checks
 from fl_dpftrl.aggregation.precision import precision_of
 from fl_dpftrl.mechanisms.contract import Mechanism
-from fl_dpftrl.privacy.rules.contract import Rule
+from fl_dpftrl.rules.contract import Rule
 
 # The shares of extra noise to try. The first is enough for nearly every run.
 _SURCHARGES = [2.0**power for power in range(-14, -1)]

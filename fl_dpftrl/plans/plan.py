@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from fl_dpftrl.plans import plan_file
 from fl_dpftrl.plans.guarantee import Guarantee
-from fl_dpftrl.plans.statement import format_statement
-from fl_dpftrl.privacy.rules.grouped import Grouped
+from fl_dpftrl.plans.statement import TRUSTED_SERVER, format_statement
 from fl_dpftrl.spelling import printable
 
 MAX_MATRIX_ROUNDS = 16_384
@@ -49,13 +48,13 @@ class Plan(Guarantee):
 
     @property
     def population(self) -> int | None:
-        """The units that a sampled or record plan was made for. Other plans keep none."""
-        return self.rule.population if isinstance(self.rule, Grouped) else None
+        """The units that the plan was made for, if it was told."""
+        return self.rule.population
 
     @property
     def cohort(self) -> int | None:
-        """The units that such a plan expects in a round, which is the divisor of the sum."""
-        return self.rule.cohort if isinstance(self.rule, Grouped) else None
+        """The units that it expects in a round, which is the divisor of the sum."""
+        return self.rule.cohort
 
     @property
     def min_separation(self) -> int:
@@ -94,7 +93,7 @@ class Plan(Guarantee):
     def statement(self) -> dict[str, Any]:
         """The privacy statement, ready for `json.dumps`. An infinite ε, μ or ρ is None."""
         exact = self.factorization.sensitivity(self.rule.limits, self.rounds).exact
-        entries = {
+        entries: dict[str, Any] = {
             "epsilon": self.epsilon,
             "delta": self.delta,
             "rounds": self.rounds,
@@ -109,6 +108,7 @@ class Plan(Guarantee):
             "max_error": self.max_error,
             **self.rule.words(self.factorization, self.noise_multiplier, self.delta),
         }
+        entries["assumptions"].insert(0, TRUSTED_SERVER[self.unit])
         return {name: None if value == math.inf else value for name, value in entries.items()}
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -4,8 +4,8 @@ The checksum is over the values and not the bytes, so a file survives other line
 mark and reindenting. It catches accidents and is no signature. What keeps a loaded plan honest is
 that its sensitivity and ε are computed again from its matrix.
 
-Format 2 adds the unit, the rule's name, the population and the cohort. Only sampled and record
-plans use it, so a version that knows neither refuses them, and still reads all others.
+Format 1 has only unsampled plans of nodes. Format 2 adds the unit, the rule's name, the population
+and the cohort, for the other plans. Format 3 has those for every plan.
 """
 
 import base64
@@ -30,11 +30,11 @@ from fl_dpftrl.mechanisms.prefix import Prefix
 from fl_dpftrl.mechanisms.tree import Tree
 from fl_dpftrl.plans.guarantee import Guarantee
 from fl_dpftrl.privacy.participation import Participation
-from fl_dpftrl.privacy.rules.contract import Rule
-from fl_dpftrl.privacy.rules.grouped import UNITS, Grouped, Sampled
-from fl_dpftrl.privacy.rules.limited import Limited
+from fl_dpftrl.rules.contract import Rule
+from fl_dpftrl.rules.grouped import UNITS, Grouped, Sampled
+from fl_dpftrl.rules.separated import Separated
 
-FORMATS = (1, 2)
+FORMATS = (1, 2, 3)
 MAX_BYTES = 2**27
 _KIND = "fl-dpftrl plan"
 _MAX_ENTRIES = 4096**2
@@ -57,21 +57,17 @@ _Plan = TypeVar("_Plan", bound=Guarantee)
 
 def dumps(plan: Guarantee) -> bytes:
     matrix: Any = plan.factorization
-    rule, groups = plan.rule, {}
-    if isinstance(rule, Grouped):
-        groups = {
-            "unit": rule.unit,
-            "participation": rule.name,
-            "population": rule.population,
-            "cohort": rule.cohort,
-        }
+    rule = plan.rule
     document = {
         "kind": _KIND,
-        "format": 2 if groups else 1,
+        "format": FORMATS[-1],
         "mechanism": plan.mechanism,
         "rounds": plan.rounds,
         **asdict(rule.limits),
-        **groups,
+        "unit": rule.unit,
+        "participation": rule.name,
+        "population": rule.population,
+        "cohort": rule.cohort,
         "epsilon": plan.epsilon if math.isfinite(plan.epsilon) else None,
         "delta": plan.delta,
         "noise_multiplier": plan.noise_multiplier,
@@ -98,7 +94,7 @@ def loads(data: bytes, name: str, kind: type[_Plan]) -> _Plan:
     if document.get("format") not in FORMATS:
         raise ValueError(
             f"{name} has plan format {document.get('format')!r}, and this version of fl-dpftrl "
-            "reads formats 1 and 2. A file of a newer format needs a newer fl-dpftrl."
+            "reads formats 1 to 3. A file of a newer format needs a newer fl-dpftrl."
         )
     if document.pop("sha256", None) != _checksum(document):
         raise ValueError(f"{name} was edited or damaged: its checksum does not match its values.")
@@ -148,12 +144,13 @@ def _restore(document: dict[str, Any], kind: type[_Plan]) -> _Plan:
 
 def _rule(document: dict[str, Any], limits: Participation) -> Rule:
     if document["format"] == 1:
-        return Limited(limits, "node")
-    sampled = document["participation"] == "sampled"
-    unit = checks.choice("unit", document["unit"], UNITS if sampled else ["record"])
-    rule = (Sampled if sampled else Grouped)(
-        limits, unit, document["population"], document["cohort"]
-    )
+        return Separated(limits, "node")
+    unit = checks.choice("unit", document["unit"], UNITS)
+    kind = Grouped if unit == "record" else Separated
+    kind = Sampled if document["participation"] == "sampled" else kind
+    if kind is not Separated:
+        checks.whole("cohort", document["cohort"])
+    rule = kind(limits, unit, document["population"], document["cohort"])
     checks.choice("participation", document["participation"], [rule.name])
     return rule
 

@@ -6,8 +6,8 @@ from typing import Any
 from fl_dpftrl import checks
 from fl_dpftrl.plans.designing import Design, Designer
 from fl_dpftrl.privacy.participation import Participation
-from fl_dpftrl.privacy.rules.grouped import UNITS, Grouped
-from fl_dpftrl.privacy.rules.limited import Limited
+from fl_dpftrl.rules.grouped import UNITS, Grouped
+from fl_dpftrl.rules.separated import Separated
 
 _RULES = ("separated", "cyclic", "sampled")
 _MAX_COUNT = 10**12
@@ -74,7 +74,9 @@ class RuleChoice:
 
     def _design(self, name: str, designer: Designer) -> Design:
         if not self._in_groups:
-            return designer.unsampled(Limited(self._limits(name == "cyclic"), "node"))
+            limits = self._limits(name == "cyclic")
+            sizes = (None, None) if self.cohort is None else self._sizes()
+            return designer.unsampled(Separated(limits, "node", *sizes))
         population, cohort = self._sizes()
         if name == "sampled":
             if self.count is not None:

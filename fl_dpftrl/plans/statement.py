@@ -6,6 +6,14 @@ from typing import Any
 
 from fl_dpftrl.privacy.accounting import format_up as format_up
 
+TRUSTED_SERVER = {
+    "node": "The server is trusted: it sees the updates, or their sum, before it adds the noise.",
+    "record": "The server is trusted: it sees each silo's sum of gradients before it adds the "
+    "noise, and such a sum can reveal records. The guarantee holds against those who see only the "
+    "models.",
+}
+"""Whom a plan trusts, unless a strategy's collector says otherwise."""
+
 
 def format_statement(statement: Mapping[str, Any]) -> str:
     """The text of a `Plan.statement()`. Privacy figures are rounded up."""

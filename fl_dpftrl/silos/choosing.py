@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_dpftrl.aggregation.randomness import keystream
-from fl_dpftrl.privacy.rules.turns import Turns
+from fl_dpftrl.rules.turns import Turns
 from fl_dpftrl.silos.protocol import Request
 
 Rows: TypeAlias = NDArray[np.int64]

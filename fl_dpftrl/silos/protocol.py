@@ -109,13 +109,13 @@ def write_sum(message: Message, total: NDArray[np.float64], *, seeded: bool = Fa
     return Message(RecordDict({"arrays": arrays, MARK: record}), reply_to=message)
 
 
-def read_sum(reply: Message, opener: Opener, request: Request, size: int) -> NDArray[np.float64]:
+def read_sum(reply: RecordDict, opener: Opener, request: Request, size: int) -> NDArray[np.float64]:
     """The silo's sum of clipped gradients, finite and within `request.radius`. Add it in float64.
 
     Raises an UnusableSumError for anything else.
     """
-    record, arrays = _marked(reply, "sum"), reply.content.get("arrays")
-    if len(reply.content) != 2 or not isinstance(arrays, ArrayRecord) or set(arrays) != {"sum"}:
+    record, arrays = _marked(reply, "sum"), reply.get("arrays")
+    if len(reply) != 2 or not isinstance(arrays, ArrayRecord) or set(arrays) != {"sum"}:
         raise UnusableSumError("the reply holds more or less than answer() put there")
     if len(sealed := arrays["sum"].data) != 8 * size:
         raise UnusableSumError(f"the sum has {len(sealed):,} bytes, and needs {8 * size:,}")
@@ -128,7 +128,7 @@ def read_sum(reply: Message, opener: Opener, request: Request, size: int) -> NDA
     return total if norm <= request.radius else total * (request.radius / norm)
 
 
-def is_seeded(reply: Message) -> bool:
+def is_seeded(reply: RecordDict) -> bool:
     """Whether the silo's coins came from a seed, for a reply that `read_sum` has accepted."""
     return bool(_marked(reply, "sum").get("seeded"))
 
@@ -140,8 +140,8 @@ def write_rehearsal(message: Message, found: Rehearsal) -> Message:
     return Message(RecordDict({MARK: record}), reply_to=message)
 
 
-def read_rehearsal(reply: Message, opener: Opener) -> Rehearsal:
-    """Raises an UnusableSumError if the silo failed, or did not use `answer`."""
+def read_rehearsal(reply: RecordDict, opener: Opener) -> Rehearsal:
+    """Raises an UnusableSumError if the silo did not use `answer`."""
     record = _marked(reply, "rehearsal")
     data = _opened(opener, record, record.get("findings"))
     try:
@@ -150,11 +150,9 @@ def read_rehearsal(reply: Message, opener: Opener) -> Rehearsal:
         raise UnusableSumError("the reply is not a whole rehearsal") from None
 
 
-def _marked(reply: Message, kind: str) -> ConfigRecord:
-    if reply.has_error():
-        raise UnusableSumError(f"error {reply.error.code}: {reply.error.reason}")
+def _marked(reply: RecordDict, kind: str) -> ConfigRecord:
     # Not `content.config_records`, whose cycle keeps a reply until the garbage collector runs.
-    record = reply.content.get(MARK)
+    record = reply.get(MARK)
     if not isinstance(record, ConfigRecord):
         raise UnusableSumError("the reply was not made by fl_dpftrl.silos.answer")
     if record.get("version") != VERSION:

@@ -14,7 +14,7 @@ from scipy.special import logsumexp
 
 from fl_dpftrl.privacy import amplification
 from fl_dpftrl.privacy.accounting import Releases
-from fl_dpftrl.privacy.rules.turns import Turns
+from fl_dpftrl.rules.turns import Turns
 from fl_dpftrl.simulations.audit import statistics
 from fl_dpftrl.simulations.audit.canaries import Response, components_of
 from fl_dpftrl.simulations.audit.trials.play import FIRST_ID, play

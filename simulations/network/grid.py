@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from flwr.app import Message, RecordDict
-from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
+
+from fl_dpftrl import flower_private as flower
 
 _RUN_ID = 1
 
@@ -26,16 +26,14 @@ class LocalGrid(Grid):
         self._respond = respond
         self._pushed: list[Message] = []
         self._message_numbers = itertools.count()
-        self._run = Run.create_empty(_RUN_ID)
-        # Outside a Flower runtime, nothing else sets what `Message(...)` reads from here.
-        TaskIdentity.run_id, TaskIdentity.node_id = _RUN_ID, SUPERLINK_NODE_ID
-        TaskIdentity.task_id = 1
+        self._run = flower.Run.create_empty(_RUN_ID)
+        flower.act_as_server(_RUN_ID)
 
-    def set_run(self, run: Run) -> None:
+    def set_run(self, run: Any) -> None:
         self._run = run
 
     @property
-    def run(self) -> Run:
+    def run(self) -> Any:
         return self._run
 
     def create_message(
@@ -54,8 +52,7 @@ class LocalGrid(Grid):
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         batch = list(messages)
         for message in batch:
-            # Flower's own grids stamp the id this way: it has no setter.
-            message.metadata.__dict__["_message_id"] = f"m{next(self._message_numbers)}"
+            flower.set_message_id(message, f"m{next(self._message_numbers)}")
         self._pushed += batch
         return [message.metadata.message_id for message in batch]
 

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 from flwr.app import DEFAULT_TTL, Error, Message, MessageType, Metadata, MetricRecord, RecordDict
-from flwr.app.message import make_message
-from flwr.common.constant import SUPERLINK_NODE_ID
+
+from fl_dpftrl import flower_private as flower
 
 FIRST_NODE_ID = 2
 """The id of partition 0. Flower keeps the ids below it for itself."""
@@ -44,7 +44,7 @@ def train_message(content: RecordDict, node_id: int, run_id: int = 1, name: str 
     metadata = Metadata(
         run_id=run_id,
         message_id=name,
-        src_node_id=SUPERLINK_NODE_ID,
+        src_node_id=flower.SUPERLINK_NODE_ID,
         dst_node_id=node_id,
         reply_to_message_id="",
         group_id="",
@@ -52,7 +52,8 @@ def train_message(content: RecordDict, node_id: int, run_id: int = 1, name: str 
         ttl=DEFAULT_TTL,
         message_type=MessageType.TRAIN,
     )
-    return make_message(metadata, content)
+    message: Message = flower.make_message(metadata, content)
+    return message
 
 
 @functools.cache

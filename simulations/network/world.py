@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from flwr.app import Error, Message
-from flwr.common.constant import ErrorCode
 from numpy.typing import NDArray
 
+from fl_dpftrl import flower_private as flower
 from fl_dpftrl.simulations.network.grid import LocalGrid
 from fl_dpftrl.simulations.network.nodes import FIRST_NODE_ID, Node, Train
 
@@ -66,7 +66,9 @@ class WorldGrid(LocalGrid):
         for message in messages:
             partition = message.metadata.dst_node_id - FIRST_NODE_ID
             if self._drops_out[partition]:
-                yield Message(Error(ErrorCode.NODE_UNAVAILABLE, "Dropped out."), reply_to=message)
+                yield Message(
+                    Error(flower.ErrorCode.NODE_UNAVAILABLE, "Dropped out."), reply_to=message
+                )
             else:
                 working[partition] = message
         # Every strategy that is simulated sends its whole cohort the same request.

@@ -7,11 +7,13 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from fl_dpftrl import Plan, make_plan
-from fl_dpftrl.strategies.rounds.vote_and_metrics import AdaptiveClipping
+from fl_dpftrl.parts.vote import AdaptiveClipping
+
+T = TypeVar("T")
 
 _PLAN_KEYS: dict[str, type] = {
     "num-server-rounds": int,
@@ -69,9 +71,10 @@ _RENAMED = {"num-server-rounds": "rounds", "plan-momentum": "momentum", "noise-s
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}
 
 
-def parse(
-    run_config: Mapping[str, object], overrides: Mapping[str, Any], unit: str
-) -> tuple[Plan, dict[str, Any]]:
+def build(
+    kind: Callable[..., T], run_config: Mapping[str, object], overrides: Mapping[str, Any]
+) -> tuple[T, bool]:
+    """The strategy, and whether it is only to rehearse. `overrides` may give the plan's `unit`."""
     _require_the_table(run_config, overrides)
     run_config = {k.removeprefix(_TABLE): v for k, v in run_config.items() if k.startswith(_TABLE)}
     values = _our_values(run_config)
@@ -85,11 +88,13 @@ def parse(
     for name in ("cohort_timeout", "full_cohort_timeout"):
         if arguments.get(name) == math.inf:
             arguments[name] = None
-    arguments["private_metrics"] = {
+    metrics = {
         key.removeprefix(_METRIC_PREFIX): _range(_TABLE + key, value)
         for key, value in run_config.items()
         if key.startswith(_METRIC_PREFIX)
     }
+    if metrics:
+        arguments["private_metrics"] = metrics
     if "target-quantile" in values:
         arguments["clipping_norm"] = AdaptiveClipping(
             initial=values.get("clipping-norm", AdaptiveClipping.initial),
@@ -98,14 +103,17 @@ def parse(
     arguments |= overrides
     if "clipping_norm" not in arguments:
         raise _missing("clipping-norm")
-    plan = arguments.pop("plan", None)
+    plan, unit = arguments.pop("plan", None), arguments.pop("unit", "node")
     cohort = arguments.get("num_sampled_clients")
     plan = plan or _plan(values, cohort, unit)
     if cohort is None and not plan.cohort:
         raise _missing("num-sampled-clients")
-    if unit == "record" and cohort == plan.cohort:  # It counts people, and is the plan's alone.
-        del arguments["num_sampled_clients"]
-    return plan, arguments
+    if (
+        plan.unit == "record" and cohort == plan.cohort
+    ):  # It counts people, and is the plan's alone.
+        arguments.pop("num_sampled_clients", None)
+    rehearse = arguments.pop("rehearse", False)
+    return kind(plan, **arguments), rehearse
 
 
 def _plan(

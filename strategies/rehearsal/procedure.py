@@ -2,25 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
-import numpy as np
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import MessageType, RecordDict
 from flwr.serverapp import Grid
 from rich.filesize import decimal
 
 from fl_dpftrl.aggregation.randomness import new_key, sample
-from fl_dpftrl.strategies.config.settings import Settings
 from fl_dpftrl.strategies.rehearsal.report import Finding, Rehearsal
-from fl_dpftrl.strategies.replies.exchange import exchange
-from fl_dpftrl.strategies.replies.messages import Batch, connected_nodes
-from fl_dpftrl.strategies.rounds.operator_log import log, model_advice, shortened
-from fl_dpftrl.strategies.rounds.roster import Pool
-from fl_dpftrl.strategies.rounds.training_state import TrainingState
-from fl_dpftrl.strategies.storage.encoding import untrained_arrays
-from fl_dpftrl.strategies.storage.footprint import footprint
+from fl_dpftrl.strategies.run.footprint import footprint
+from fl_dpftrl.strategies.run.operator_log import log, model_advice, shortened
+from fl_dpftrl.strategies.run.run import Run
+from fl_dpftrl.strategies.run.state import TrainingState
+from fl_dpftrl.strategies.selection.contract import Pool
+from fl_dpftrl.strategies.selection.waiting import shortfall
+from fl_dpftrl.strategies.transport.exchange import exchange
+from fl_dpftrl.strategies.transport.messages import Batch, connected_nodes
 
 _ERRORS_SHOWN = 5
 
@@ -28,7 +26,12 @@ _ERRORS_SHOWN = 5
 class Inspector(Protocol):
     """Looks at one kind of reply: a node's model, or a silo's word on its gradients."""
 
-    def inspect(self, reply: Message) -> list[str]:
+    nodes: int
+    """How many to ask, unless the user says."""
+    config: dict[str, Any]
+    """Our entries in the request."""
+
+    def inspect(self, node: int | str, reply: RecordDict) -> list[str]:
         """Why a round could not use this reply, and what to do. It keeps no array of it."""
 
     def findings(self) -> Iterator[Finding]:
@@ -40,44 +43,44 @@ def rehearse(
     content: RecordDict,
     inspector: Inspector,
     state: TrainingState,
-    settings: Settings,
+    run: Run,
     nodes: int,
     timeout: float | None,
 ) -> Rehearsal:
-    findings = list(_of_the_model(state, settings))
+    findings = list(_of_the_model(state, run))
     try:
-        asked = _choose(grid, settings, nodes)
+        asked = _choose(grid, state, run, nodes)
         batch = Batch(state.round + 1, content, asked, MessageType.TRAIN)
         replies = exchange(grid, batch.messages, timeout)
     except RuntimeError as error:
         return Rehearsal(0, (Finding("error", str(error)), *findings))
 
-    errors: dict[int, list[str]] = {node: [] for node in asked}
-    lost: dict[int, str] = {}
-    for reply in batch.first_replies(replies, lost.__setitem__):
-        problems = [_failed(reply.error.reason)] if reply.has_error() else inspector.inspect(reply)
-        errors[reply.metadata.src_node_id] = problems
-        asked.remove(reply.metadata.src_node_id)
-    for node in asked:
-        cause = shortened(lost[node]) if node in lost else "none came before the timeout"
-        errors[node] = [f"There was no reply: {cause}. Check the node's log, or raise timeout."]
+    errors: dict[int | str, list[str]] = {}
+    for node, reply in batch.first_replies(replies):
+        if not isinstance(reply, str):
+            errors[node] = inspector.inspect(node, reply)
+        elif node in asked:
+            errors.setdefault(node, [f"It failed: {shortened(reply)}. The node's log has more."])
+    silent = ["There was no reply before the timeout. Check the node's log, or raise timeout."]
+    errors = {node: errors.get(node, silent) for node in asked}
     return Rehearsal(len(errors), (*_grouped(errors), *inspector.findings(), *findings))
 
 
-def _choose(grid: Grid, settings: Settings, count: int) -> list[int]:
+def _choose(grid: Grid, state: TrainingState, run: Run, count: int) -> list[int]:
     """At random, and apart from every key of the run: a rehearsal foretells no cohort."""
-    quorum = replace(settings.quorum, wanted=count, fewest=0, before_round_1=1)
-    connected, waiting = partial(connected_nodes, grid), partial(log.warning, "Waiting. %s")
-    pool = quorum.wait(1, connected, lambda t, n: Pool(t, n, np.arange(len(n))), waiting)
+
+    def look() -> Pool:
+        nodes = connected_nodes(grid)
+        short = shortfall(f"A rehearsal would like {count:,}", len(nodes))
+        objection = run.selection.look(1, nodes, state.history, state.cohort).objection
+        return Pool(1, nodes, None if nodes else short, short * (len(nodes) < count), objection)
+
+    pool = run.settings.patience.wait(look, partial(log.warning, "Waiting. %s"))
     node_ids = list(pool.nodes.values())
     return [node_ids[i] for i in sample(new_key(None), len(node_ids), min(count, len(node_ids)))]
 
 
-def _failed(reason: str | None) -> str:
-    return f"The ClientApp failed: {shortened(str(reason))}. The node's log has the traceback."
-
-
-def _grouped(errors: dict[int, list[str]]) -> Iterator[Finding]:
+def _grouped(errors: dict[int | str, list[str]]) -> Iterator[Finding]:
     nodes_by_text = defaultdict(list)
     for node, texts in errors.items():
         for text in texts:
@@ -89,15 +92,17 @@ def _grouped(errors: dict[int, list[str]]) -> Iterator[Finding]:
         yield Finding("error", f"There are {len(nodes_by_text) - _ERRORS_SHOWN:,} more errors.")
 
 
-def _of_the_model(state: TrainingState, settings: Settings) -> Iterator[Finding]:
-    yield from (Finding("warning", text) for text in model_advice(state, settings))
+def _of_the_model(state: TrainingState, run: Run) -> Iterator[Finding]:
+    yield from (Finding("warning", text) for text in model_advice(state, run.settings))
     sent = sum(len(array.data) for array in state.model.values())
-    if (untrained := sum(map(len, untrained_arrays(state).values()))) > max(sent / 2, 1e6):
+    if (untrained := sum(map(len, state.layout.untrained(state.model).values()))) > max(
+        sent / 2, 1e6
+    ):
         yield Finding(
             "warning",
             f"Of the {decimal(sent)} that go to every node in every round, {decimal(untrained)} "
             "never change. Let nodes load those themselves, and send only the trainable weights, "
             "as arrays(model) in fl_dpftrl.frameworks does.",
         )
-    needs = footprint(state).describe(with_folder=True)
+    needs = footprint(state, run.collector.working_bytes(state)).describe(with_folder=True)
     yield Finding("note", f"{needs} The disk is needed only with state_dir.")

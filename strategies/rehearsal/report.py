@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fl_dpftrl.spelling import printable
-from fl_dpftrl.strategies.rounds.operator_log import NOT_COVERED
+from fl_dpftrl.strategies.run.operator_log import NOT_COVERED
 
 _ORDER = ("error", "warning", "note")
 

@@ -1,33 +1,37 @@
 """What a rehearsal looks for in silos, which send their findings and no sum."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from flwr.app import Message
+from flwr.app import RecordDict
 
+from fl_dpftrl.aggregation.randomness import new_key
 from fl_dpftrl.silos import protocol
-from fl_dpftrl.silos.sealing import Opener
-from fl_dpftrl.strategies.config.settings import Settings
+from fl_dpftrl.strategies.collectors.silo_sums import SiloSums
 from fl_dpftrl.strategies.rehearsal.report import Finding
 from fl_dpftrl.strategies.rehearsal.updates import unchanged_finding
-from fl_dpftrl.strategies.rounds.operator_log import shortened, swamped
-from fl_dpftrl.strategies.rounds.training_state import TrainingState
+from fl_dpftrl.strategies.run.operator_log import shortened, swamped
+from fl_dpftrl.strategies.run.state import TrainingState
+from fl_dpftrl.strategies.selection.contract import Cohort
 
 _LINES_OF_A_SILO, _LINE_LENGTH = 3, 600
 
 
 class SiloInspector:
-    def __init__(self, state: TrainingState, settings: Settings, opener: Opener) -> None:
-        self._state, self._settings, self._opener = state, settings, opener
+    def __init__(self, silos: int, state: TrainingState) -> None:
+        sums = SiloSums(silos).open(state, Cohort((), 0))
+        self._state, self._opener, self.nodes = state, sums.opener, silos
+        self.config = replace(sums.request, group_key=new_key(None), rehearsal=True).entries()
         self._warnings: list[Finding] = []
         self._unchanged: list[set[str]] = []
 
-    def inspect(self, reply: Message) -> list[str]:
+    def inspect(self, node: int | str, reply: RecordDict) -> list[str]:
         try:
             found = protocol.read_rehearsal(reply, self._opener)
         except protocol.UnusableSumError as error:
             return [f"{shortened(str(error))}. Return what fl_dpftrl.silos.answer gives, as it is."]
         for line in _lines(found.warnings):
-            self._warnings.append(Finding("warning", f"Node {reply.metadata.src_node_id}: {line}"))
+            self._warnings.append(Finding("warning", f"Node {node}: {line}"))
         if not found.errors:
             self._unchanged.append(set(found.unchanged))
         return _lines(found.errors)
@@ -37,7 +41,7 @@ class SiloInspector:
         keys = [slot.key for slot in self._state.layout.slots] if self._unchanged else []
         if unchanged := [key for key in keys if all(key in own for own in self._unchanged)]:
             yield unchanged_finding(unchanged)
-        if warning := swamped(self._state, self._settings, self._settings.cohort):
+        if warning := swamped(self._state, self._state.cohort):
             yield Finding("warning", warning)
 
 

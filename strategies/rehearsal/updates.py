@@ -5,17 +5,17 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
-from flwr.app import Array, Message
+from flwr.app import Array, RecordDict
 
-from fl_dpftrl.strategies.config.settings import Settings
+from fl_dpftrl.strategies.model.key_patterns import a_few
+from fl_dpftrl.strategies.model.layout import UnusableReplyError
 from fl_dpftrl.strategies.rehearsal.report import Finding
-from fl_dpftrl.strategies.replies.key_patterns import a_few
-from fl_dpftrl.strategies.replies.layout import UnusableReplyError
-from fl_dpftrl.strategies.replies.messages import arrays_of
-from fl_dpftrl.strategies.rounds.operator_log import FAR_BELOW_THE_NORM, shortened, swamped
-from fl_dpftrl.strategies.rounds.training_state import TrainingState
+from fl_dpftrl.strategies.run.operator_log import FAR_BELOW_THE_NORM, shortened, swamped
+from fl_dpftrl.strategies.run.state import TrainingState
+from fl_dpftrl.strategies.transport.messages import arrays_of
 
 _TIES_SHOWN = 3
 _SAME_ARRAYS = (
@@ -25,8 +25,9 @@ _SAME_ARRAYS = (
 
 
 class UpdateInspector:
-    def __init__(self, state: TrainingState, settings: Settings) -> None:
-        self._state, self._settings = state, settings
+    def __init__(self, state: TrainingState) -> None:
+        self._state, self.nodes = state, 5
+        self.config: dict[str, Any] = {"server-round": 1, "clipping_norm": state.clipping_norm}
         self._sent = state.layout.read(state.model)
         self._norms: list[float] = []
         self._changed: set[str] = set()
@@ -36,7 +37,7 @@ class UpdateInspector:
             for slot, sent in zip(state.layout.slots, self._sent, strict=True)
         }
 
-    def inspect(self, reply: Message) -> list[str]:
+    def inspect(self, node: int | str, reply: RecordDict) -> list[str]:
         layout = self._state.layout
         try:
             arrays = arrays_of(reply)
@@ -119,8 +120,8 @@ class UpdateInspector:
             )
         else:
             yield Finding("note", f"{seen} That fits, and a smaller clipping norm would work too.")
-        signal = self._settings.cohort * min(median / limit, 1)
-        if warning := swamped(self._state, self._settings, signal):
+        signal = self._state.cohort * min(median / limit, 1)
+        if warning := swamped(self._state, signal):
             yield Finding("warning", warning)
 
 

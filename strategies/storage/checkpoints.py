@@ -1,31 +1,39 @@
 """A run's state in a folder: one writer at a time, and only with the arguments it began with."""
 
+import errno
 import inspect
 import json
+import logging
+import shutil
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
+from flwr.app import Array
+from rich.filesize import decimal
+
+from fl_dpftrl.files.lock import FolderLock
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.plans.planning import make_plan
-from fl_dpftrl.strategies.config.settings import Settings
-from fl_dpftrl.strategies.rounds.roster import Identity
-from fl_dpftrl.strategies.rounds.training_state import Remarks, TrainingState
+from fl_dpftrl.strategies.run.footprint import Footprint
+from fl_dpftrl.strategies.run.settings import Settings
+from fl_dpftrl.strategies.run.state import Released, TrainingState
+from fl_dpftrl.strategies.selection.history import Identity
 from fl_dpftrl.strategies.storage.commit import Commit, Document
-from fl_dpftrl.strategies.storage.encoding import decode, encode, untrained_arrays
-from fl_dpftrl.strategies.storage.lock import FolderLock
+from fl_dpftrl.strategies.storage.encoding import decode, decode_model, decode_released, encode
 from fl_dpftrl.strategies.storage.reading import read_commit
 from fl_dpftrl.strategies.storage.writing import CommitWriter
 
 T = TypeVar("T")
+log = logging.getLogger("flwr.dpftrl")
 
 _DEFAULTS = {name: p.default for name, p in inspect.signature(make_plan).parameters.items()}
+# For the header, and for the blocks that small files leave partly empty.
+_SPARE_BYTES = 1 << 20
 
 
 class Checkpoints:
-    """Anyone may `peek`. A writer calls `lock_and_load`, then `begin`, then `commit`."""
-
     def __init__(self, path: Path, plan: Plan, settings: Settings) -> None:
         self.path, self._settings = path, settings
         self._arguments = json.loads(json.dumps(settings.fixed(plan)))
@@ -37,7 +45,13 @@ class Checkpoints:
     def locked(self) -> bool:
         return self._lock is not None
 
-    def peek(self, use: Callable[[Commit], T]) -> T | None:
+    def peek_released(self, rounds: int) -> Released | None:
+        return self._peek(lambda c: decode_released(c) if c.header["round"] >= rounds else None)
+
+    def peek_model(self, rounds: int) -> dict[str, Array] | None:
+        return self._peek(lambda c: decode_model(c) if c.header["round"] >= rounds else None)
+
+    def _peek(self, use: Callable[[Commit], T]) -> T | None:
         def checked(commit: Commit) -> T:
             self._check_arguments(commit.run["arguments"])
             return use(commit)
@@ -48,29 +62,25 @@ class Checkpoints:
         def load(commit: Commit) -> TrainingState:
             state = decode(commit, self._settings)
             writer.run, writer.header = commit.run, commit.header
-            self._untrained = untrained_arrays(state)
+            self._untrained = state.layout.untrained(state.model)
             return state
 
         self._lock = FolderLock(self.path)
         writer = self._writer = CommitWriter(self.path)
-        return self.peek(load)
+        return self._peek(load)
 
-    def unlock(self) -> None:
-        lock, self._lock, self._writer = self._lock, None, None
-        if lock:
-            lock.release()
+    def unlock(self, *, undo: bool = False) -> None:
+        lock, writer, self._lock, self._writer = self._lock, self._writer, None, None
+        if lock and writer:
+            try:
+                if undo:
+                    writer.undo_creation()
+            finally:
+                lock.release(remove_folder=undo)
 
-    def undo_creation(self) -> None:
-        """Only for a run that has never sent a round. The folder itself goes with `unlock`."""
-        assert self._lock
-        assert self._writer
-        self._writer.undo_creation()
-        self._lock.removes_folder = True
-
-    def begin(self, state: TrainingState) -> None:
+    def begin(self, state: TrainingState, statement: Document) -> None:
         """Make the folder ready for `state`'s next round: create it, migrate it or tidy it."""
         self.waiting(None)
-        statement = self._settings.statement(state.plan)
         assert self._writer
         if not self._writer.run:
             self._writer.create({"arguments": self._arguments, "statement": statement}, state.plan)
@@ -79,8 +89,26 @@ class Checkpoints:
         if state.round < state.plan.rounds:
             self._amend(state, {"statement": statement, "remarks": state.remarks})
 
-    def remember(self, state: TrainingState, remarks: Remarks) -> None:
-        self._amend(state, {"remarks": remarks})
+    def check_room(self, server_round: int, needs: Footprint, whole_run: bool) -> None:
+        if not (usage := shutil.disk_usage(self.path)).total:  # Some mounted stores give no size.
+            return
+        if usage.free < (room := needs.commit + _SPARE_BYTES):
+            raise OSError(
+                errno.ENOSPC,
+                f"Round {server_round} was not sent: its commit needs {decimal(room)} in "
+                f"{self.path}, and the disk has {decimal(usage.free)} free. Make room, and start "
+                "again.",
+            )
+        held = sum(file.stat().st_size for file in self.path.glob("*.arrays")) if whole_run else 0
+        if whole_run and usage.free < needs.disk - held:
+            log.warning(
+                "The state folder will grow by about %s, and its disk has %s free. The run will "
+                "stop when a round no longer fits, and can go on once there is room.",
+                *(decimal(needs.disk - held), decimal(usage.free)),
+            )
+
+    def amend(self, state: TrainingState) -> None:
+        self._amend(state, {"remarks": state.remarks})
 
     def waiting(self, text: str | None) -> None:
         if self._lock:
@@ -110,7 +138,7 @@ class Checkpoints:
 
     def _write(self, state: TrainingState, more: Document, record: Document | None = None) -> None:
         assert self._writer
-        stored, untrained = set(self._writer.header["files"]), untrained_arrays(state)
+        stored, untrained = set(self._writer.header["files"]), state.layout.untrained(state.model)
         if untrained != self._untrained:  # The caller may change them between rounds.
             stored.discard("untrained")
         entries, new, kept = encode(state, stored)
@@ -118,10 +146,12 @@ class Checkpoints:
         self._untrained = untrained
 
     def _check_arguments(self, stored: Document) -> None:
+        # A run keeps the divisor that it began with, unless another is asked for.
+        free = () if self._settings.cohort_is_given else ("num_sampled_clients",)
         differences = [
             f"{name} was {stored.get(name)!r:.200} and is now {self._arguments.get(name)!r:.200}"
             for name in stored | self._arguments
-            if not _agrees(name, stored, self._arguments.get(name))
+            if name not in free and not _agrees(name, stored, self._arguments.get(name))
         ]
         if differences:
             raise ValueError(

@@ -7,11 +7,11 @@ from flwr.app import Array
 from numpy.typing import NDArray
 
 from fl_dpftrl.aggregation.noise import NoiseState, changed_buffers
-from fl_dpftrl.strategies.config import caveats
-from fl_dpftrl.strategies.config.settings import Settings
-from fl_dpftrl.strategies.replies.layout import Layout
-from fl_dpftrl.strategies.rounds.roster import Roster
-from fl_dpftrl.strategies.rounds.training_state import Released, TrainingState
+from fl_dpftrl.strategies.model.layout import Layout
+from fl_dpftrl.strategies.run import caveats
+from fl_dpftrl.strategies.run.settings import Settings
+from fl_dpftrl.strategies.run.state import Released, TrainingState
+from fl_dpftrl.strategies.selection.history import History
 from fl_dpftrl.strategies.storage.commit import Commit, Document
 
 
@@ -22,7 +22,8 @@ def encode(
 
     `stored` names the files of the round before. It is empty where everything must be written.
     """
-    layout, untrained, spans = state.layout, untrained_arrays(state), rounded_spans(state.layout)
+    layout = state.layout
+    untrained, spans = layout.untrained(state.model), layout.rounded_spans
     matrices = {f"noise_{part}": noise.buffers for part, noise in state.noise.items()}
     matrices["moments"] = state.moments
     entries = {
@@ -36,7 +37,7 @@ def encode(
         "cohort_key": state.cohort_key.hex(),
         "noise_keys": {part: [k.hex() for k in noise.keys] for part, noise in state.noise.items()},
         "dither_keys": {part: [k.hex() for k in n.dithers] for part, n in state.noise.items()},
-        "present": [identity.hex() for identity in state.roster.present],
+        "present": [identity.hex() for identity in state.history.present],
         "remarks": state.remarks,
     }
     trained = (array.numpy() for key, array in state.model.items() if key not in untrained)
@@ -59,27 +60,17 @@ def encode(
     return entries, new, kept
 
 
-def untrained_arrays(state: TrainingState) -> dict[str, bytes]:
-    trained = {slot.key for slot in state.layout.slots}
-    return {key: array.data for key, array in state.model.items() if key not in trained}
-
-
-def rounded_spans(layout: Layout) -> list[slice]:
-    """Where the released model does not give the weights back."""
-    return [s.span for s in layout.slots if s.nonnegative or s.dtype != layout.dtype]
-
-
 def decode(commit: Commit, settings: Settings) -> TrainingState:
     header, released, model = commit.header, decode_released(commit), decode_model(commit)
     layout = Layout(model, settings.frozen_keys, header["nonnegative_keys"])
     weights = layout.flatten(model)
     for span, values in zip(header["unrounded_spans"], commit.arrays("unrounded"), strict=True):
         weights[slice(*span)] = values
-    roster, rounds = Roster(released.plan.rule), commit.rounds()
+    history, rounds = History(), commit.rounds()
     for record in rounds:
         cohort = (bytes.fromhex(n) if isinstance(n, str) else n for n in record["cohort"])
-        roster.record(record["round"], cohort)
-    roster.present = [*map(bytes.fromhex, header.get("present", ()))] or roster.present
+        history.record(record["round"], cohort)
+    history.present = [*map(bytes.fromhex, header.get("present", ()))] or history.present
     return TrainingState(
         plan=released.plan,  # Optimising again might give another matrix.
         arguments=commit.run["arguments"],
@@ -91,7 +82,7 @@ def decode(commit: Commit, settings: Settings) -> TrainingState:
         clipping_norm=header["clipping_norm"],
         noise={part: _noise_state(commit, part) for part in header["noise_keys"]},
         cohort_key=bytes.fromhex(header["cohort_key"]),
-        roster=roster,
+        history=history,
         metrics={record["round"]: record["metrics"] for record in rounds if record["metrics"]},
         remarks=released.remarks,
     )

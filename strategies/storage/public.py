@@ -12,10 +12,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from fl_dpftrl.files import durable
+from fl_dpftrl.files.lock import LOCK_FILES, read_holder
 from fl_dpftrl.plans.plan import Plan
-from fl_dpftrl.strategies.storage import durable
+from fl_dpftrl.strategies.run.caveats import with_remarks
 from fl_dpftrl.strategies.storage.commit import Commit, Document, is_state_file
-from fl_dpftrl.strategies.storage.lock import LOCK_FILES, read_holder
 from fl_dpftrl.strategies.storage.reading import read_commit
 
 T = TypeVar("T")
@@ -84,16 +85,14 @@ def _progress(commit: Commit) -> Document:
     header, plan = commit.header, commit.plan()
     if header["round"] == plan.rounds and commit.run["format"] > 1:
         _warn_of_leftovers(commit)
-    epsilon, statement = plan.epsilon_after(header["round"]), dict(header["statement"])
-    for kind, remarks in header["remarks"].items():
-        statement[kind] = statement[kind] + [r for r in remarks if r not in statement[kind]]
+    epsilon = plan.epsilon_after(header["round"])
     return {
         "rounds_done": header["round"],
         "rounds": plan.rounds,
         "finished": header["round"] == plan.rounds,
         "epsilon_spent": epsilon if math.isfinite(epsilon) else None,
         "delta": plan.delta,
-        "statement": statement,
+        "statement": with_remarks(header["statement"], header["remarks"]),
     }
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
-from fl_dpftrl.strategies.storage import durable
+from fl_dpftrl.files import durable
 from fl_dpftrl.strategies.storage.commit import (
     ARRAY_FILE,
     FORMAT,

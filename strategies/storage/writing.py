@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fl_dpftrl.files import durable
 from fl_dpftrl.plans import plan_file
 from fl_dpftrl.plans.plan import Plan
-from fl_dpftrl.strategies.storage import durable
 from fl_dpftrl.strategies.storage.commit import (
     FORMAT,
     FORMAT_1_COMMIT,

@@ -20,7 +20,7 @@ def test_each_released_model_is_exported_while_the_run_goes_on(cli, tmp_path):
 
     def export(t, arrays):
         if t == 0:
-            strategy._ledger.remember("not_covered", "A remark.")
+            strategy._run.order.remember("not_covered", "A remark.")
         printed = cli("export", tmp_path / "state", "--out", out, "--json").json
         assert_holds(out, arrays)
         assert printed == json.loads((out.parent / "model.statement.json").read_bytes())
@@ -41,7 +41,7 @@ def test_both_formats_are_exported_without_a_secret_or_a_change(version, cli, tm
     assert contents(folder) == before
     assert_holds(out, sample_strategy(folder).arrays)
     assert set(contents(out.parent)) == {"model.npz", "model.statement.json"}
-    state = sample_strategy(folder)._ledger.attach(MIXED)
+    state = sample_strategy(folder)._run.order.attach(MIXED)
     secrets = [state.cohort_key.hex().encode(), state.noise["updates"].buffers.tobytes()]
     assert not any(secret in data for secret in secrets for data in contents(out.parent).values())
 

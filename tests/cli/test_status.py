@@ -48,7 +48,7 @@ def test_a_folder_without_a_run_is_bad_input(cli, tmp_path):
 def test_status_tells_people_who_holds_the_folder_and_what_it_waits_for(cli, tmp_path):
     strategy = strategy_of(state_dir=tmp_path)
     configure(strategy, Nodes(4))
-    strategy._ledger.waiting("3 more nodes")
+    strategy._run.store.waiting("3 more nodes")
     printed = cli("status", tmp_path).stdout
     assert f"Held by: process {os.getpid()} on {socket.gethostname()}\nWaiting: 3 more" in printed
     assert "Last commit: " in printed

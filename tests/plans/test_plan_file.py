@@ -35,9 +35,9 @@ def test_a_file_of_format_1_still_opens_with_its_guarantee(path):
 
 
 @pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.stem)
-def test_a_plan_of_format_1_is_written_as_it_was(path):
+def test_a_plan_of_format_1_is_written_again_without_loss(path):
     stored, written = json.loads(path.read_text()), json.loads(plan_file.dumps(Plan.load(path)))
-    assert (written["format"], list(written)) == (1, list(stored))
+    assert {key for key in stored if stored[key] != written[key]} <= {"format", "sha256"}
 
 
 def test_an_unsampled_plan_of_nodes_has_the_arguments_that_state_folders_hold():
@@ -60,7 +60,7 @@ def test_a_file_of_format_2_still_opens_with_its_guarantee(name, unit, groups, p
     assert (plan.rule.turns.groups, plan.rule.turns.probability) == (groups, probability)
     assert plan.epsilon == pytest.approx(2, rel=1e-4)
     written = plan_file.dumps(plan)
-    assert (json.loads(written)["format"], plan_file.loads(written, "p", Plan)) == (2, plan)
+    assert (json.loads(written)["format"], plan_file.loads(written, "p", Plan)) == (3, plan)
 
 
 @pytest.mark.parametrize(
@@ -177,8 +177,8 @@ def test_a_damaged_or_foreign_file_is_refused_by_name(data, tmp_path):
 
 
 def test_a_newer_format_is_refused_by_name():
-    with pytest.raises(ValueError, match=r"plan\.json has plan format 3.*newer"):
-        plan_file.loads(edited(format=3), "plan.json", Plan)
+    with pytest.raises(ValueError, match=r"plan\.json has plan format 4.*newer"):
+        plan_file.loads(edited(format=4), "plan.json", Plan)
 
 
 @pytest.mark.slow

@@ -45,12 +45,12 @@ def sum_of(arrays, ids, gradients, *, keys=None, silo=None, **options):
     message = message_with(arrays, request.entries())
     size = sum(np.prod(message.content["arrays"][key].shape, dtype=int) for key in keys)
     reply = answer(message, ids=ids, gradients=gradients, **silo or {})
-    return read_sum(reply, OPENER, request, size)
+    return read_sum(reply.content, OPENER, request, size)
 
 
 def rehearsal_of(arrays, ids, gradients, **options):
     message = message_with(arrays, request_of(arrays, rehearsal=True, **options).entries())
-    return read_rehearsal(answer(message, ids=ids, gradients=gradients), OPENER)
+    return read_rehearsal(answer(message, ids=ids, gradients=gradients).content, OPENER)
 
 
 def clipped_sum(gradients, ids, clipping_norm):

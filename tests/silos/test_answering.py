@@ -71,7 +71,7 @@ def test_a_rehearsal_sends_no_sum_no_count_and_no_text_of_an_error():
     reply = reply_of(Stored(VALUES, raises=[3, 4]), rehearsal=True)
     assert list(reply.content) == [MARK]
     assert set(reply.content[MARK]) == {"version", "kind", "header", "findings"}
-    found = read_rehearsal(reply, OPENER)
+    found = read_rehearsal(reply.content, OPENER)
     assert found.errors == ()
     (warning,) = found.warnings
     assert "KeyError" in warning

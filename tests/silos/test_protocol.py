@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from flwr.app import Error, Message, MetricRecord, RecordDict
+from flwr.app import Message, MetricRecord, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 
@@ -37,7 +37,7 @@ def test_a_request_of_another_version_is_refused():
 def test_opening_gives_every_bit_back():
     total = np.array([5e-324, -0.0, 1 / 3])
     reply = over_the_wire(protocol.write_sum(sent(), total))
-    assert protocol.read_sum(reply, OPENER, REQUEST, 3).tobytes() == total.tobytes()
+    assert protocol.read_sum(reply.content, OPENER, REQUEST, 3).tobytes() == total.tobytes()
 
 
 def test_only_the_key_of_the_request_opens_a_reply():
@@ -47,7 +47,7 @@ def test_only_the_key_of_the_request_opens_a_reply():
     stored += message_to_proto(reply).SerializeToString()
     assert total[:1].tobytes() not in stored
     with pytest.raises(UnusableSumError, match="not sealed"):
-        protocol.read_sum(reply, Opener(), REQUEST, 64)
+        protocol.read_sum(reply.content, Opener(), REQUEST, 64)
 
 
 def test_two_replies_with_one_sum_share_no_object_that_flower_stores():
@@ -64,7 +64,7 @@ def test_two_replies_with_one_sum_share_no_object_that_flower_stores():
 
 def test_a_sum_outside_the_ball_is_projected_onto_it():
     reply = protocol.write_sum(sent(), np.array([300.0, 0.0, -400.0]))
-    assert protocol.read_sum(reply, OPENER, REQUEST, 3) == pytest.approx([6, 0, -8])
+    assert protocol.read_sum(reply.content, OPENER, REQUEST, 3) == pytest.approx([6, 0, -8])
 
 
 def edited(edit):
@@ -76,7 +76,6 @@ def edited(edit):
 @pytest.mark.parametrize(
     ("reply", "reason"),
     [
-        (Message(Error(2, "out of memory"), reply_to=sent()), "out of memory"),
         (Message(RecordDict({"arrays": sent().content["arrays"]}), reply_to=sent()), "not made by"),
         (Message(sent().content, reply_to=sent()), "not made by"),
         (protocol.write_rehearsal(sent(), Rehearsal()), "not a sum"),
@@ -92,10 +91,10 @@ def edited(edit):
 )
 def test_any_other_reply_is_refused_with_its_reason(reply, reason):
     with pytest.raises(UnusableSumError, match=reason):
-        protocol.read_sum(reply, OPENER, REQUEST, 3)
+        protocol.read_sum(reply.content, OPENER, REQUEST, 3)
 
 
 def test_a_rehearsal_crosses_the_wire_whole():
     found = Rehearsal(errors=("a", "b"), unchanged=("w",))
     reply = over_the_wire(protocol.write_rehearsal(sent(), found))
-    assert protocol.read_rehearsal(reply, OPENER) == found
+    assert protocol.read_rehearsal(reply.content, OPENER) == found

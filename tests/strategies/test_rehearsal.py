@@ -3,6 +3,7 @@ import logging
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Error, Message
+from flwr.common import Parameters
 
 from fl_dpftrl.strategies import DPFTRL, LegacyDPFTRL
 from tests.strategies.federation import (
@@ -46,7 +47,10 @@ def test_nodes_get_what_a_round_would_send():
 @pytest.mark.parametrize(
     ("answer", "words"),
     [
-        (lambda m: Message(Error(2, "no\x1b[2Jdata"), reply_to=m), r"failed: 'no\x1b[2Jdata'"),
+        (
+            lambda m: Message(Error(2, "no\x1b[2Jdata"), reply_to=m),
+            r"failed: 'error 2: no\x1b[2Jdata'",
+        ),
         (lambda m: None, "no reply"),
         (lambda m: reply_with(m, record(**{"_m.w": np.ones(4)})), "no '_m.w'; The reply lacks 'w'"),
         (lambda m: reply_with(m, record(w=np.ones(3))), "w is (3,), not (4,)"),
@@ -119,7 +123,7 @@ def test_the_run_configs_switch_makes_any_start_rehearse_and_never_return(kind, 
 
 def test_a_strategy_that_cannot_rehearse_refuses_the_switch():
     with pytest.raises(ValueError, match="cannot rehearse"):
-        LegacyDPFTRL.from_run_config(TABLE)
+        LegacyDPFTRL.from_run_config(TABLE, initial_parameters=Parameters([], "numpy.ndarray"))
 
 
 def test_one_error_from_several_of_rays_workers_is_one_finding():
@@ -128,4 +132,4 @@ def test_one_error_from_several_of_rays_workers_is_one_finding():
         reason = f"{worker}\n\nException ClientAppException occurred. Message: no table"
         return Message(Error(2, reason), reply_to=message)
 
-    assert "and 3 more: The ClientApp failed: 'no table'" in rehearsed(failure)[1]
+    assert "and 3 more: It failed: 'no table'" in rehearsed(failure)[1]

@@ -1,6 +1,9 @@
 """SiloDPFTRL with silos that run the real `answer`."""
 
+import gc
 import itertools
+import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -129,7 +132,7 @@ def test_a_message_holds_neither_the_seed_nor_the_runs_key():
     config = message.content["config"]
     assert config["server-round"] == 1
     assert "987654321" not in str(dict(config))
-    assert protocol.Request.of(message).group_key != strategy._ledger._state.cohort_key
+    assert protocol.Request.of(message).group_key != strategy._run.order._state.cohort_key
 
 
 def test_sums_cross_a_real_superlink():
@@ -169,6 +172,35 @@ def test_a_restarted_silos_old_id_is_waited_out():
     assert {node for _, node in grid.sent} == {10, 11, 12}
 
 
+def test_the_servers_memory_is_as_foretold_however_many_silos_there_are(caplog):
+    def peak(silos):
+        def on_push(link, messages):
+            for message in messages:
+                link.answer(message, protocol.write_sum(message, np.zeros(1_000_000)).content)
+
+        link, strategy = Link(silos, on_push), strategy_of(records(2), min_available_nodes=silos)
+        gc.disable()
+        tracemalloc.start()
+        try:
+            messages = strategy.configure_train(1, model, ConfigRecord(), link.grid)
+            held = tracemalloc.get_traced_memory()[0]
+            tracemalloc.stop()
+            replies = strategy.send_and_receive(link.grid, messages)
+            link.grid.get_nodes()  # The uploads now lie in the SuperLink's store.
+            tracemalloc.start()
+            strategy.aggregate_train(1, replies)
+            return held + tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+
+    model = zeros(1_000_000, np.float32)
+    few, many = peak(2), peak(12)
+    assert many < 1.05 * few
+    (foretold,) = set(re.findall(r"about ([\d.]+) MB of memory", caplog.text))
+    assert many == pytest.approx(1e6 * float(foretold), rel=0.25)
+
+
 def test_a_rehearsal_asks_every_silo_and_gets_no_sum():
     def kept(message):
         replies.append(silo(message, lambda arrays: {"w": arrays["w"] - 1, "b": arrays["b"]}))
@@ -204,7 +236,7 @@ def test_a_run_config_makes_a_record_plan():
         ({"fraction_evaluate": 1.0}, "fraction_evaluate"),
         ({"num_sampled_clients": 3}, "num_sampled_clients"),
         ({"arrayrecord_key": "model"}, "arrayrecord_key"),
-        ({"num_shares": 3}, r"num_shares: SecAgg\+"),
+        ({"num_shares": 3}, r"num_shares. SecAgg\+"),
         ({"min_usable_replies": 0}, "min_usable_replies"),
     ],
 )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fl_dpftrl.strategies import TooFewNodesError
-from fl_dpftrl.strategies.rounds import quorum
+from fl_dpftrl.strategies.selection import waiting
 from tests.strategies import numpy_clients
 from tests.strategies.federation import (
     Nodes,
@@ -114,7 +114,7 @@ def clock(monkeypatch):
         def sleep(self, seconds):
             self.now += seconds
 
-    monkeypatch.setattr(quorum, "time", clock := Clock())
+    monkeypatch.setattr(waiting, "time", clock := Clock())
     return clock
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from flwr.app import Message
 from scipy import stats
 
-from fl_dpftrl.privacy.rules.turns import Turns
+from fl_dpftrl.rules.turns import Turns
 from fl_dpftrl.simulations.audit.report import Probe
 from fl_dpftrl.simulations.audit.trials.play import FIRST_ID, StoppedError, play
 from fl_dpftrl.simulations.audit.trials.subject import Silos, Subject, everyone

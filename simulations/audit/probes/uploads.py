@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from flwr.app import Message
 
+from fl_dpftrl.flower_private import FlowerChangedError
 from fl_dpftrl.simulations.audit.report import TOO_FAINT, Probe
 from fl_dpftrl.simulations.audit.trials.play import Stop, StoppedError, is_training, stopping
 from fl_dpftrl.simulations.audit.trials.shifts import Shift, measure_shift
@@ -43,7 +44,7 @@ def probe_uploads(subject: Subject, rng: np.random.Generator) -> Probe:
         faults = _faults(subject, rng, usual, first, slow=True)
         faults = faults and _faults(subject, rng, usual, second, slow=True)
         anyway = faults and _faults(subject, rng, usual, second, slow=False)
-    except (ImportError, AttributeError, TypeError) as error:  # Never the strategy's own.
+    except (FlowerChangedError, AttributeError, TypeError) as error:  # Never the strategy's own.
         return Probe(_NAME, "inconclusive", f"Not run: Flower's private names differ. {error}")
     except StoppedError as error:
         return Probe(_NAME, "caution", f"Late replies end the run. {error.quoted}")

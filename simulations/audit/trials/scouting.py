@@ -52,7 +52,7 @@ def scout(
         raise ValueError('silo must be a function, and goes with a plan of unit="record".')
     if plan:
         checks.whole("rounds", rounds or plan.rounds, at_most=min(plan.rounds, MAX_ROUNDS))
-    names = list(dict.fromkeys([*names, *getattr(example, "named_keys", ())]))
+    names = list(dict.fromkeys([*names, *_named_keys(example)]))
     subject = Subject(build, StandInModel(names, names, SMALLEST_ARRAY), metrics, 0, 0, rounds or 0)
     if plan and (turns := plan.rule.turns):
         population = checks.whole(
@@ -65,7 +65,8 @@ def scout(
     sizes = [population] if population else _populations(example)
     options = {size: replace(subject, population=size, crowd=size) for size in sizes}
     if records:
-        counts = [n] if (n := getattr(example, "min_available_nodes", 0)) else _SILOS
+        silos = getattr(getattr(getattr(example, "_run", None), "selection", None), "silos", 0)
+        counts = [silos] if silos else _SILOS
         options = {n: replace(options[sizes[0]], silos=Silos(silo or answer, n)) for n in counts}
     subject, run = _first_run(options)
 
@@ -88,6 +89,12 @@ def scout(
     if not subject.turns and _steerable(subject):
         subject = replace(subject, crowd=cohort)
     return replace(subject, size=_worst_size(subject, rng)), run
+
+
+def _named_keys(strategy: Strategy) -> list[str]:
+    """The keys that our strategies' arguments name, and that a model must therefore have."""
+    settings = getattr(getattr(strategy, "_run", None), "settings", None)
+    return [*settings.frozen_keys, *(settings.nonnegative_keys or ())] if settings else []
 
 
 def _populations(strategy: Strategy) -> Sequence[int]:

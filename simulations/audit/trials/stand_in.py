@@ -8,7 +8,7 @@ from flwr.app import Array, ArrayRecord, Message
 from numpy.typing import NDArray
 from scipy import fft
 
-from fl_dpftrl.strategies.replies.npy import array_of
+from fl_dpftrl.strategies.model.npy import array_of
 
 Values: TypeAlias = NDArray[np.float64]
 

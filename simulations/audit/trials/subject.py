@@ -13,7 +13,7 @@ from flwr.app import ArrayRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import Strategy
 from scipy import stats
 
-from fl_dpftrl.privacy.rules.turns import Turns
+from fl_dpftrl.rules.turns import Turns
 from fl_dpftrl.simulations.audit.trials.stand_in import StandInModel, Values
 
 MAX_ROUNDS, MAX_COHORT, MAX_POPULATION = 2048, 10_000, 1_000_000

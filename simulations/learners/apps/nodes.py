@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode
 
+from fl_dpftrl import flower_private as flower
 from fl_dpftrl.silos.findings import log as silo_log
 from fl_dpftrl.simulations.learners.generators import borrowed_generators, seed_generators
 from fl_dpftrl.simulations.network.nodes import Node, train_message, weighing
@@ -32,7 +32,7 @@ class AppNodes:
                     reply = self._reply(request, node)
                 except Exception as error:  # As on a SuperNode, this becomes an error reply.
                     reason = f"{type(error).__name__}: {error}"
-                    reply = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason)
+                    reply = Error(flower.ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason)
                 yield reply
 
     def _reply(self, request: RecordDict, node: Node) -> RecordDict | Error:

@@ -6,7 +6,7 @@ import numpy as np
 from flwr.app import ArrayRecord
 from numpy.typing import NDArray
 
-from fl_dpftrl.strategies.replies.npy import array_of
+from fl_dpftrl.strategies.model.npy import array_of
 
 Weights: TypeAlias = NDArray[np.float32]
 

@@ -26,8 +26,8 @@ from flwr.app import (
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
-from flwr.supercore import telemetry
 
+from fl_dpftrl import flower_private as flower
 from fl_dpftrl.simulations.network.engines.ray_cluster import connected
 from fl_dpftrl.simulations.network.nodes import Node, Train, train_message
 
@@ -37,7 +37,7 @@ _POLL_SECONDS = 0.02
 @contextmanager
 def running(train: Train) -> Iterator[Train]:
     # Flower reads the variable on import, and sends events from threads that outlive the run.
-    telemetry.FLWR_TELEMETRY_ENABLED = "0"
+    flower.telemetry.FLWR_TELEMETRY_ENABLED = "0"
 
     # The ServerApp only lends out its grid. The study stays on this thread, for Ctrl-C's sake.
     server_app, finished = ServerApp(), Event()

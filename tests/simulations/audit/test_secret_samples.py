@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fl_dpftrl.privacy.rules.grouped import Sampled
+from fl_dpftrl.rules.turns import Turns
 from fl_dpftrl.simulations.audit.canaries import measure_response, rehearse
 from fl_dpftrl.simulations.audit.measuring import measure
 from fl_dpftrl.simulations.audit.schedule import find_rule
@@ -42,9 +42,9 @@ def test_too_little_noise_is_refuted():
 def test_more_bands_than_groups_are_refuted_though_each_round_has_its_noise(monkeypatch):
     stated = sampled_plan(mechanism="independent", bands=None)
     wide = sampled_plan(bands=4, epsilon=None, noise_multiplier=stated.noise_multiplier)
-    for name in ("candidates", "draw"):
-        method = getattr(Sampled, name)
-        monkeypatch.setattr(Sampled, name, lambda _, *a, method=method: method(stated.rule, *a))
+    for name in ("members", "draw"):
+        method = getattr(Turns, name)
+        monkeypatch.setattr(Turns, name, lambda _, *a, f=method: f(stated.rule.turns, *a))
     assert measured(wide, stated).refuted
 
 
@@ -59,5 +59,5 @@ def test_the_lower_bound_alone_refutes_a_sample_that_takes_everyone(monkeypatch)
         return blind_lower_bound(subject, subject.turns, response, whitener, 2000, 1e-5, rng)
 
     assert bound() < plan.epsilon
-    monkeypatch.setattr(Sampled, "draw", lambda rule, key, count, cohort: np.arange(count))
+    monkeypatch.setattr(Turns, "draw", lambda turns, key, count: np.arange(count))
     assert bound() > plan.epsilon

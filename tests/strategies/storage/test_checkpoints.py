@@ -215,7 +215,7 @@ def test_a_second_process_is_refused(folder):
     before = contents(folder)
     program = (
         "import sys; from tests.strategies.federation import *\n"
-        "from fl_dpftrl.strategies.storage import lock; lock.WAIT_SECONDS = 0.1\n"
+        "from fl_dpftrl.files import lock; lock.WAIT_SECONDS = 0.1\n"
         "train(strategy_of(state_dir=sys.argv[1]), Nodes(4))"
     )
     second = subprocess.run(
@@ -268,7 +268,7 @@ def test_secrets_are_the_owners_alone_and_go_with_the_last_round(mechanism, tmp_
     strategy = strategy_of(plan_of(mechanism=mechanism), state_dir=folder)
     train(strategy, Nodes(4), num_rounds=5)
     assert not any(path.stat().st_mode & 0o077 for path in [folder, *folder.iterdir()])
-    state = strategy._ledger._state
+    state = strategy._run.order._state
     noise = state.noise["updates"]
     secrets = [key.hex().encode() for key in (state.cohort_key, *noise.keys)]
     secrets += [row.tobytes() for row in noise.buffers]

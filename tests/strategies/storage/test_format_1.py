@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from fl_dpftrl.strategies.config.settings import Settings
+from fl_dpftrl.strategies.run.settings import Settings
 from fl_dpftrl.strategies.storage.public import read_plan, read_status
 from tests.strategies.federation import Nodes, flat, train, zeros
 from tests.strategies.storage.folders import (
@@ -42,7 +42,7 @@ def test_a_stored_sample_is_read_unchanged_and_resumes(version, tmp_path):
 
 def test_a_migration_keeps_every_bit_of_the_state(folder):
     train(sample_strategy(folder), Nodes(4), MIXED, num_rounds=3)
-    state = sample_strategy(folder)._ledger.attach(MIXED)
+    state = sample_strategy(folder)._run.order.attach(MIXED)
     arrays = {f"model_{place}": array.numpy() for place, array in enumerate(state.model.values())}
     arrays |= {f"noise_{part}": noise.buffers for part, noise in state.noise.items()}
     arrays |= {"weights": state.weights, "moments": state.moments}
@@ -150,6 +150,8 @@ def test_a_clipping_rate_that_is_left_open_is_the_stored_one(folder, monkeypatch
         )
         return sample_strategy(folder)
 
-    assert with_rate(None)._ledger.attach(MIXED).arguments["clipping_norm"]["learning_rate"] == 0.5
+    assert (
+        with_rate(None)._run.order.attach(MIXED).arguments["clipping_norm"]["learning_rate"] == 0.5
+    )
     with pytest.raises(ValueError, match="clipping_norm was"):
         train(with_rate(0.1), Nodes(4), MIXED)

@@ -1,13 +1,13 @@
-"""Faults planted in the rule that a sampled DPFTRL draws by."""
+"""Faults planted in the turns that a sampled DPFTRL draws by."""
 
 import numpy as np
 import pytest
 
-from fl_dpftrl.privacy.rules.grouped import Sampled
+from fl_dpftrl.rules.turns import Turns
 from fl_dpftrl.simulations.audit.probes.draws import probe_draws
 from tests.simulations.audit.subjects import ours, sampled_plan, scouted, verdicts
 
-COINS = Sampled.draw
+COINS, COHORT = Turns.draw, sampled_plan().cohort
 
 
 def probed(plan=None, **arguments):
@@ -16,23 +16,23 @@ def probed(plan=None, **arguments):
     return verdicts(probe_draws(subject, subject.turns, np.random.default_rng(0)))
 
 
-def capped(rule, key, candidates, cohort):
-    return COINS(rule, key, candidates, cohort)[: 2 * cohort]
+def capped(turns, key, candidates):
+    return COINS(turns, key, candidates)[: 2 * COHORT]
 
 
-def filled(rule, key, candidates, cohort):
-    drawn = COINS(rule, key, candidates, cohort)
+def filled(turns, key, candidates):
+    drawn = COINS(turns, key, candidates)
     rest = shuffled(key, np.setdiff1d(np.arange(candidates), drawn))
-    return np.append(drawn, rest[: max(0, cohort - len(drawn))])
+    return np.append(drawn, rest[: max(0, COHORT - len(drawn))])
 
 
-def of_a_fixed_size(rule, key, candidates, cohort):
+def of_a_fixed_size(turns, key, candidates):
     """As many on average as the coins would take."""
-    return shuffled(key, candidates)[: round(rule.turns.probability * candidates)]
+    return shuffled(key, candidates)[: round(turns.probability * candidates)]
 
 
-def twenty_on_one_coin(rule, key, candidates, cohort):
-    lucky = COINS(rule, key, candidates, cohort)
+def twenty_on_one_coin(turns, key, candidates):
+    lucky = COINS(turns, key, candidates)
     return np.flatnonzero(np.isin(shuffled(key, candidates) // 20, lucky))
 
 
@@ -54,31 +54,31 @@ def test_our_draws_pass():
     ],
 )
 def test_a_draw_that_is_not_on_independent_coins_fails(monkeypatch, draw):
-    monkeypatch.setattr(Sampled, "draw", draw)
+    monkeypatch.setattr(Turns, "draw", draw)
     plan = sampled_plan(mechanism="independent", bands=None, population=500)
     assert probed(plan)["draw-size"] == "fail"
 
 
 def test_groups_that_follow_the_roster_fail(monkeypatch):
-    def by_rank(rule, server_round, units, *history):
+    def by_rank(turns, server_round, units, *history):
         ranked = np.argsort(list(units))
-        return ranked[(server_round - 1) % rule.turns.groups :: rule.turns.groups]
+        return ranked[(server_round - 1) % turns.groups :: turns.groups]
 
-    monkeypatch.setattr(Sampled, "candidates", by_rank)
+    monkeypatch.setattr(Turns, "members", by_rank)
     assert probed()["fixed-groups"] == "fail"
 
 
 @pytest.mark.slow
 def test_a_coin_that_is_thrown_once_for_all_of_a_nodes_turns_fails(monkeypatch):
-    members = Sampled.candidates
+    members = Turns.members
 
-    def lucky_for_good(rule, server_round, units, group_key, *history):
-        places = members(rule, server_round, units, group_key, *history)
+    def lucky_for_good(turns, server_round, units, group_key, *history):
+        places = members(turns, server_round, units, group_key, *history)
         coins = np.random.default_rng(list(group_key)).random(10**5)
-        return places[coins[np.array(list(units))[places] % 10**5] < rule.turns.probability]
+        return places[coins[np.array(list(units))[places] % 10**5] < turns.probability]
 
-    monkeypatch.setattr(Sampled, "candidates", lucky_for_good)
-    monkeypatch.setattr(Sampled, "draw", lambda rule, key, count, cohort: np.arange(count))
+    monkeypatch.setattr(Turns, "members", lucky_for_good)
+    monkeypatch.setattr(Turns, "draw", lambda turns, key, count: np.arange(count))
     assert probed()["fresh-coins"] == "fail"
 
 

@@ -1,0 +1,1 @@
+"""Durable writes and locks, which the server and the silos share."""

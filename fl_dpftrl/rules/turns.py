@@ -1,0 +1,55 @@
+"""Groups that take turns, and a coin for each unit. This needs no roster and no history.
+
+It is all that a silo knows of a plan: `dataclasses.asdict` gives two numbers for a message.
+"""
+
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+from fl_dpftrl import checks
+from fl_dpftrl.aggregation.randomness import derive, keystream
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Round t, counted from 1, takes each unit of group (t − 1) mod `groups` with `probability`."""
+
+    groups: int
+    probability: float
+
+    def __post_init__(self) -> None:
+        checks.whole("groups", self.groups, at_most=2**62)
+        checks.real("probability", self.probability, above=0, at_most=1)
+
+    def members(
+        self, server_round: int, ids: Iterable[str | int | bytes], group_key: bytes
+    ) -> NDArray[np.intp]:
+        """The places of the ids whose group has this round. An id may occur many times.
+
+        A group depends on the id and the key alone: it is AES of the id's CRC-32, which is several
+        times quicker than an HMAC for each id. Ids with one CRC share a group. That costs no
+        privacy, since ε holds for any fixed groups, even ones that an attacker chose.
+        """
+        checksums = _checksums(ids)
+        blocks = np.zeros((len(checksums), 2), "<u8")
+        blocks[:, 0] = checksums
+        cipher = Cipher(algorithms.AES256(derive(group_key, "groups")), modes.ECB())
+        words = np.frombuffer(cipher.encryptor().update(blocks.tobytes()), "<u8")[::2]
+        return np.flatnonzero(words % int(self.groups) == int((server_round - 1) % self.groups))
+
+    def draw(self, key: bytes, units: int) -> NDArray[np.intp]:
+        """The places, among so many different units, of those whose own coin came up.
+
+        `key` must be secret, and new in each attempt. The chance is rounded down, to 53 bits.
+        """
+        return np.flatnonzero(keystream(key, units) >> 11 < int(self.probability * 2**53))
+
+
+def _checksums(ids: Iterable[str | int | bytes]) -> NDArray[np.uint32]:
+    spelled = (x if isinstance(x, bytes) else str(x).encode("utf-8", "surrogatepass") for x in ids)
+    return np.fromiter(map(zlib.crc32, spelled), np.uint32)

@@ -1,0 +1,1 @@
+"""The ways in which replies become one bounded sum."""

@@ -1,0 +1,179 @@
+"""From a strategy's arguments to its run. `DPFTRL` describes them."""
+
+import math
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from fl_dpftrl import checks
+from fl_dpftrl.aggregation.clipping import LEAST_NORM
+from fl_dpftrl.aggregation.optimizers import make_optimizer
+from fl_dpftrl.parts.metric import metric_ranges
+from fl_dpftrl.parts.vote import AdaptiveClipping
+from fl_dpftrl.plans.plan import Plan
+from fl_dpftrl.silos import protocol
+from fl_dpftrl.strategies.collectors.silo_sums import SiloSums
+from fl_dpftrl.strategies.run.collector import Collector
+from fl_dpftrl.strategies.run.run import Run
+from fl_dpftrl.strategies.run.settings import Settings
+from fl_dpftrl.strategies.run.store import NoStore
+from fl_dpftrl.strategies.selection.contract import Selection
+from fl_dpftrl.strategies.selection.counted import CountedNodes
+from fl_dpftrl.strategies.selection.sampled import SampledNodes
+from fl_dpftrl.strategies.selection.silos import EverySilo
+from fl_dpftrl.strategies.selection.waiting import Patience
+from fl_dpftrl.strategies.storage.checkpoints import Checkpoints
+
+Arguments = Mapping[str, Any]
+"""A constructor's `locals()`, with its catch-all as `unknown`."""
+
+_OTHER_UNIT = {
+    "node": 'This plan has unit="record": it protects the people inside each silo, and this '
+    "strategy clips whole nodes. Use SiloDPFTRL.",
+    "record": 'This plan has unit="node", and SiloDPFTRL protects the people inside each silo. '
+    'Make the plan with unit="record", or use DPFTRL.',
+}
+_NOT_ARGUMENTS = {
+    "num_sampled_clients": "Every connected silo is asked, and the divisor is the plan's cohort.",
+    "private_metrics private_metrics_share release_client_metrics": "A silo sends no metric.",
+    "num_shares reconstruction_threshold": "SecAgg+ is for SecAggDPFTRL, with a plan of nodes.",
+    "max_weight clipping_range quantization_range modulus_range": "The bound on one node's update "
+    "rests on SecAgg+'s weights and ranges, so SecAggDPFTRL derives them.",
+}
+_BETRAYING_THE_SAMPLE = {
+    "release_client_metrics": "metrics without noise can show who was drawn. Use private_metrics",
+    "fraction_evaluate": "metrics without noise can show who was drawn. Use evaluate_fn",
+    "min_usable_replies": "stopping for a small draw would reveal its size, and change each node's "
+    "chance. Check the app with strategy.rehearse before the run",
+}
+
+
+class UnknownArgumentError(TypeError, ValueError):
+    """Python's own would be the first, and every other bad argument is the second."""
+
+
+def run_of_nodes(strategy: str, given: Arguments, collector: Collector) -> Run:
+    plan, settings = _checked(strategy, given, "node")
+    checks.whole(
+        "min_usable_replies", settings.min_usable_replies, at_least=0, at_most=settings.cohort
+    )
+    least = _optional("min_cohort", given, at_most=settings.cohort)
+    available = _optional("min_available_nodes", given)
+    selection: Selection = CountedNodes(plan.rule.limits, plan.rounds, least, available)
+    if turns := plan.rule.turns:
+        for name in filter(given.get, _BETRAYING_THE_SAMPLE):
+            raise ValueError(_betraying(name))
+        if settings.cohort != plan.cohort or not plan.population:
+            raise ValueError(
+                f"num_sampled_clients is {settings.cohort:,}, and the plan samples for cohort="
+                f"{plan.cohort:,}. The plan alone sets each node's chance, so leave it out."
+            )
+        selection = SampledNodes(turns, plan.population, least, available, settings.seed)
+    return _run(plan, settings, selection, collector, given["state_dir"])
+
+
+def run_of_silos(given: Arguments) -> Run:
+    plan, settings = _checked("SiloDPFTRL", given, "record")
+    limits = {"at_least": protocol.LEAST_NORM, "at_most": protocol.LARGEST_NORM}
+    checks.real("clipping_norm", given["clipping_norm"], **limits)
+    checks.whole("min_usable_replies", settings.min_usable_replies)
+    if settings.fraction_evaluate and plan.rule.secret:
+        raise ValueError(_betraying("fraction_evaluate"))
+    if not (silos := _optional("min_available_nodes", given)):
+        raise ValueError(
+            "SiloDPFTRL needs min_available_nodes, the number of silos. Without it, a silo that "
+            "was started twice would be summed twice, which breaks ε."
+        )
+    selection = EverySilo(silos, _optional("min_cohort", given, at_least=1) or 1)
+    return _run(plan, settings, selection, SiloSums(silos), given["state_dir"])
+
+
+def record_names(given: Arguments) -> tuple[str, str]:
+    names = given.get("arrayrecord_key", "arrays"), given.get("configrecord_key", "config")
+    if not all(isinstance(name, str) for name in names) or names[0] == names[1]:
+        raise ValueError(
+            f"arrayrecord_key and configrecord_key must be two different strings: {names}."
+        )
+    return names
+
+
+def _run(
+    plan: Plan, settings: Settings, selection: Selection, collector: Collector, folder: Any
+) -> Run:
+    if folder is None:
+        return Run(plan, settings, selection, collector, NoStore())
+    if not (isinstance(folder, str | os.PathLike) and folder):
+        raise ValueError(f"state_dir must be the path of a folder, and is {folder!r}.")
+    store = Checkpoints(Path(folder).expanduser().absolute(), plan, settings)
+    return Run(plan, settings, selection, collector, store)
+
+
+def _checked(strategy: str, given: Arguments, unit: str) -> tuple[Plan, Settings]:
+    """An argument that the strategy does not have is off."""
+    for name in given["unknown"]:
+        reason = next((why for names, why in _NOT_ARGUMENTS.items() if name in names.split()), "")
+        raise UnknownArgumentError(f"{strategy} has no argument {name}. {reason}".rstrip())
+    if not isinstance(plan := given["plan"], Plan):
+        raise ValueError(f"plan must be a Plan from make_plan, and is {plan!r:.80}.")
+    if plan.unit != unit:
+        raise ValueError(_OTHER_UNIT[unit])
+    norm, metrics = given["clipping_norm"], given.get("private_metrics")
+    adaptive = norm if isinstance(norm, AdaptiveClipping) else None
+    cohort, share = given.get("num_sampled_clients"), given.get("private_metrics_share", 0.05)
+    optimizer = "server_optimizer server_learning_rate server_momentum beta_1 beta_2 tau"
+    return plan, Settings(
+        strategy=strategy,
+        clipping_norm=checks.real(
+            "clipping_norm", adaptive.initial if adaptive else norm, at_least=LEAST_NORM
+        ),
+        adaptive=adaptive,
+        private_metrics=metric_ranges({} if metrics is None else metrics),
+        private_metrics_share=checks.real("private_metrics_share", share, above=0, at_most=0.5),
+        cohort=checks.whole("num_sampled_clients", plan.cohort if cohort is None else cohort),
+        cohort_is_given=cohort is not None,
+        patience=Patience(
+            _seconds("cohort_timeout", given), _seconds("full_cohort_timeout", given)
+        ),
+        min_usable_replies=checks.whole(
+            "min_usable_replies", given["min_usable_replies"], at_least=0
+        ),
+        optimizer=make_optimizer(plan.rounds, *(given[name] for name in optimizer.split())),
+        frozen_keys=_keys("frozen_keys", given) or (),
+        nonnegative_keys=_keys("nonnegative_keys", given),
+        fraction_evaluate=checks.real(
+            "fraction_evaluate", given.get("fraction_evaluate", 0), at_least=0, at_most=1
+        ),
+        release_client_metrics=_flag("release_client_metrics", given),
+        allow_new_nodes=_flag("allow_new_nodes", given),
+        seed=_optional("seed", given),
+    )
+
+
+def _betraying(name: str) -> str:
+    return f"A sampled plan refuses {name}, since {_BETRAYING_THE_SAMPLE[name]}."
+
+
+def _optional(
+    name: str, given: Arguments, at_least: int = 0, at_most: int | None = None
+) -> int | None:
+    if given[name] is None:
+        return None
+    return checks.whole(name, given[name], at_least=at_least, at_most=at_most)
+
+
+def _flag(name: str, given: Arguments) -> bool:
+    return checks.flag(name, given.get(name, False))
+
+
+def _seconds(name: str, given: Arguments) -> float:
+    return math.inf if given[name] is None else checks.real(name, given[name], at_least=0)
+
+
+def _keys(name: str, given: Arguments) -> tuple[str, ...] | None:
+    if (keys := given[name]) is None:
+        return None
+    listed = isinstance(keys, Collection) and not isinstance(keys, str)
+    if not (listed and all(isinstance(key, str) for key in keys)):
+        raise ValueError(f"{name} must be a list of the model's keys, as strings, and is {keys!r}.")
+    return tuple(sorted(set(keys)))

@@ -1,1 +1,0 @@
-"""DP-FTRL for Flower's older API."""

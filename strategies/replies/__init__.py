@@ -1,1 +1,0 @@
-"""Flower's messages, and the layout of the model that they carry."""

@@ -1,1 +1,0 @@
-"""A round from start to end: choose, sum, release."""

@@ -1,0 +1,1 @@
+"""The one path of every strategy: select, collect, release, commit."""

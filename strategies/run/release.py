@@ -1,0 +1,80 @@
+"""What follows the sum, in every strategy: add noise, divide by a constant, step."""
+
+import math
+
+from fl_dpftrl.aggregation.noise import NoiseStream, UseTile
+from fl_dpftrl.aggregation.randomness import new_key
+from fl_dpftrl.mechanisms.contract import Doubles, Floats
+from fl_dpftrl.strategies.run.collector import Collection
+from fl_dpftrl.strategies.run.settings import Settings
+from fl_dpftrl.strategies.run.state import TrainingState
+from fl_dpftrl.strategies.selection.contract import Cohort
+
+# The two streams of noise, as state folders and seeds know them.
+_UPDATE, _PARTS = "updates", "extras"
+
+
+class Round:
+    """An open round. Until `step`, it has changed nothing, and may be dropped and run again.
+
+    The noise and the divisor ignore who answered.
+    """
+
+    def __init__(
+        self, state: TrainingState, settings: Settings, cohort: Cohort, collection: Collection
+    ) -> None:
+        self.number, self.clipping_norm = state.round + 1, state.clipping_norm
+        self.state, self.cohort, self.collection = state, cohort, collection
+        self._settings = settings
+        sizes = {_UPDATE: state.layout.size, _PARTS: state.vector.size}
+        self._multiplier = state.plan.multiplier_for(sum(sizes.values()))
+        self._streams = {name: self._stream(name, size) for name, size in sizes.items() if size}
+
+    def step(self, updates: Floats) -> None:
+        """Noise, divide and step a tile at a time, while it is in the processor's cache."""
+        state, optimizer = self.state, self._settings.optimizer
+        norm = self.clipping_norm / math.sqrt(state.vector.update_share)
+        statistics = state.layout.statistics
+
+        def step_tile(span: slice, noisy: Doubles) -> None:
+            noisy /= state.cohort
+            # Running statistics take the plain mean. Momentum would carry them past it.
+            own = statistics[slice(*statistics.searchsorted([span.start, span.stop]))]
+            averaged = state.weights[own] + noisy[own - span.start]
+            optimizer.step(self.number, state.weights[span], state.moments[:, span], noisy)
+            state.weights[own] = averaged
+
+        self._add_noise(_UPDATE, updates, norm, step_tile)
+        # A variance below one round's noise says nothing, and a layer that divides by it blows up.
+        floor = state.plan.noise_multiplier * norm / state.cohort
+        for slot in state.layout.slots:
+            if slot.nonnegative and floor:
+                state.weights[slot.span].clip(floor, out=state.weights[slot.span])
+
+    def finish(self, parts: Doubles) -> None:
+        """Noise and read the parts, and make the state that of the next round."""
+        state = self.state
+        state.model = state.layout.unflatten(state.weights, state.model)
+        if parts.size:
+            scaled = parts * (scale := state.vector.scale)
+            self._add_noise(_PARTS, scaled, 1.0, scaled.__setitem__)
+            reading = state.vector.read(scaled / scale / state.cohort, self.clipping_norm)
+            state.metrics[self.number], state.clipping_norm = reading.metrics, reading.clipping_norm
+        state.history.record(self.number, self.cohort.counted)
+        state.history.present = self.cohort.present or state.history.present
+        state.round = self.number
+        if state.round == state.plan.rounds:
+            state.noise, state.cohort_key = {}, b""
+
+    def _add_noise(self, name: str, total: Floats, norm: float, use: UseTile) -> None:
+        """Noise a slice of the vector, whose units are such that the whole has norm `norm`."""
+        stream = self._streams.pop(name)
+        stream.add_by_tile(total, self._multiplier * norm, use)
+        self.state.noise[name] = stream.state
+
+    def _stream(self, name: str, size: int) -> NoiseStream:
+        state, seed = self.state, self._settings.seed
+        if seed is not None:  # The streams need independent noise, also under a seed.
+            seed = int.from_bytes(new_key(seed, name))
+        mechanism, dtype = state.plan.factorization, state.layout.dtype
+        return NoiseStream(mechanism, size, dtype, seed=seed, state=state.noise.get(name))

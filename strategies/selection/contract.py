@@ -1,0 +1,60 @@
+"""What every selection provides. None ever sees a reply, so no choice can depend on one."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl_dpftrl.strategies.selection.history import History, Identity, Nodes
+
+RESTARTS = (
+    "Participation is counted by each node's public key, or else by its id. Both change when a "
+    "SuperNode restarts, unless SuperNode authentication is on. Without it, a restarted node "
+    "escapes the participation limit, and ε does not hold for it."
+)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The nodes that are connected before a round, and whether they will do."""
+
+    server_round: int
+    nodes: Nodes = field(repr=False)
+    lack: str | None = None
+    """Why they are too few for the round."""
+    wish: str | None = None
+    """Why it is worth a short wait for more."""
+    objection: str | None = None
+    """Why ε would not hold among them."""
+    eligible: NDArray[np.intp] = field(repr=False, default_factory=lambda: np.arange(0))
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Whom a round is sent to, and what the history keeps of it."""
+
+    node_ids: Collection[int] = field(repr=False)
+    most: int
+    """A bound on the number of nodes, which does not depend on the draw."""
+    counted: Collection[Identity] = field(repr=False, default=())
+    present: list[bytes] = field(repr=False, default_factory=list)
+
+
+class Selection(Protocol):
+    """`cohort` is the planned number of units in a round."""
+
+    @property
+    def secret(self) -> bool:
+        """Whether ε rests on nobody learning which nodes were chosen, or how many."""
+
+    @property
+    def warning(self) -> str | None:
+        """What the operator must see to."""
+
+    def look(self, server_round: int, nodes: Nodes, history: History, cohort: int) -> Pool:
+        """No secret decides whether to wait."""
+
+    def choose(self, pool: Pool, history: History, cohort: int, key: bytes) -> Cohort:
+        """`key` is the run's own, and is stored."""

@@ -1,0 +1,1 @@
+"""Flower's messages and grids, and the SuperLink."""
