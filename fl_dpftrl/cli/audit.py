@@ -155,7 +155,8 @@ def _our_strategy(
         return None if seed is None else int.from_bytes(new_key(seed, "audit", next(calls)))
 
     def make_strategy() -> DPFTRL:
-        nodes = {} if records else {"num_sampled_clients": cohort, "min_available_nodes": cohort}
+        nodes = {"num_sampled_clients": cohort, "min_available_nodes": cohort}
+        nodes = {"min_available_nodes": 2} if records else nodes
         return (SiloDPFTRL if records else DPFTRL)(
             plan,
             clipping_norm=1.0,
