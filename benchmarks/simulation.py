@@ -15,9 +15,9 @@ from flwr.simulation import run_simulation
 
 from benchmarks.harness import Row, figure, in_turn, ratio, timed
 from benchmarks.server import fedavg
-from fl_dpftrl.simulations.backend import keras
 from fl_dpftrl.simulations.data import DataSource, Federation, load_federation
 from fl_dpftrl.simulations.learners.built_in.architectures import build
+from fl_dpftrl.simulations.learners.built_in.backend import keras
 from fl_dpftrl.simulations.learners.built_in.clients import Clients
 from fl_dpftrl.simulations.learners.built_in.learner import KerasLearner
 from fl_dpftrl.simulations.network.engines.ray_cluster import connected

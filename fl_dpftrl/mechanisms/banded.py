@@ -54,10 +54,10 @@ class ScaledToeplitz:
     def fresh_noise(self) -> float:
         return float(1 / (self.coefficients[0] * (self.row_scales * self.column_scales).max()))
 
-    def sensitivity(self, rule: Participation, released: int) -> Sensitivity:
-        require_orthogonal(len(self.coefficients), rule)
+    def sensitivity(self, limits: Participation, released: int) -> Sensitivity:
+        require_orthogonal(len(self.coefficients), limits)
         lengths = squared_lengths(self.coefficients, self.row_scales[:released])
-        return column_sensitivity(lengths * self.column_scales[:released] ** 2, rule)
+        return column_sensitivity(lengths * self.column_scales[:released] ** 2, limits)
 
     def row_errors(self) -> Doubles:
         if np.ptp(self.row_scales) == np.ptp(self.column_scales) == 0:
@@ -88,9 +88,9 @@ def squared_lengths(coefficients: Doubles, row_scales: Doubles) -> Doubles:
     return np.convolve(row_scales[::-1] ** 2, coefficients**2)[: len(row_scales)][::-1]
 
 
-def require_orthogonal(bands: int, rule: Participation) -> None:
-    if not are_orthogonal(bands, rule):
+def require_orthogonal(bands: int, limits: Participation) -> None:
+    if not are_orthogonal(bands, limits):
         raise ValueError(
-            f"bands={bands:,} is more than min_separation={rule.min_separation:,}. "
+            f"bands={bands:,} is more than min_separation={limits.min_separation:,}. "
             'Use fewer bands, or mechanism="banded-inverse" or "blt".'
         )

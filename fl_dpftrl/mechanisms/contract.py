@@ -45,7 +45,7 @@ class Mechanism(Protocol):
     def fresh_noise(self) -> float:
         """The least weight, over the rounds, that a row of M gives its own round's last draw."""
 
-    def sensitivity(self, rule: Participation, released: int) -> Sensitivity:
+    def sensitivity(self, limits: Participation, released: int) -> Sensitivity:
         """The sensitivity of what the first `released` ≥ 1 rounds release. It never falls."""
 
     def row_errors(self) -> Doubles:

@@ -68,20 +68,20 @@ class Matrix:
     def fresh_noise(self) -> float:
         return float(1 / np.abs(np.diag(self.matrix)).max())
 
-    def sensitivity(self, rule: Participation, released: int) -> Sensitivity:
-        if (rule, released) not in self._sensitivities:
-            self._sensitivities[rule, released] = self._sensitivity(rule, released)
-        return self._sensitivities[rule, released]
+    def sensitivity(self, limits: Participation, released: int) -> Sensitivity:
+        if (limits, released) not in self._sensitivities:
+            self._sensitivities[limits, released] = self._sensitivity(limits, released)
+        return self._sensitivities[limits, released]
 
-    def _sensitivity(self, rule: Participation, released: int) -> Sensitivity:
-        if are_orthogonal(self.bands, rule):
+    def _sensitivity(self, limits: Participation, released: int) -> Sensitivity:
+        if are_orthogonal(self.bands, limits):
             block = self.matrix[:released, :released]
-            return column_sensitivity(np.einsum("ij,ij->j", block, block), rule)
+            return column_sensitivity(np.einsum("ij,ij->j", block, block), limits)
         if released == self.rounds:
-            return matrix_sensitivity(self.matrix, rule)
-        if rule not in self._profiles:
-            self._profiles[rule] = sensitivity_profile(self.matrix, rule)
-        return Sensitivity(self._profiles[rule][released - 1], exact=False)
+            return matrix_sensitivity(self.matrix, limits)
+        if limits not in self._profiles:
+            self._profiles[limits] = sensitivity_profile(self.matrix, limits)
+        return Sensitivity(self._profiles[limits][released - 1], exact=False)
 
     def row_errors(self) -> Doubles:
         return np.asarray(np.sum(np.cumsum(self._inverse, axis=0) ** 2, axis=1))

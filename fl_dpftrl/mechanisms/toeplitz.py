@@ -33,8 +33,8 @@ class Toeplitz(ABC):
     def fresh_noise(self) -> float:
         return float(self.noise_column[0])
 
-    def sensitivity(self, rule: Participation, released: int) -> Sensitivity:
-        return toeplitz_sensitivity(self.column[:released], rule)
+    def sensitivity(self, limits: Participation, released: int) -> Sensitivity:
+        return toeplitz_sensitivity(self.column[:released], limits)
 
     def row_errors(self) -> Doubles:
         return np.cumsum(np.cumsum(self.noise_column) ** 2)

@@ -37,8 +37,8 @@ class Tree:
     def fresh_noise(self) -> float:
         return self._weight(self.stored)
 
-    def sensitivity(self, rule: Participation, released: int) -> Sensitivity:
-        return tree_sensitivity(self.rounds, self.period, rule, released)
+    def sensitivity(self, limits: Participation, released: int) -> Sensitivity:
+        return tree_sensitivity(self.rounds, self.period, limits, released)
 
     def row_errors(self) -> Doubles:
         leaves = np.arange(1, self.period + 1)

@@ -11,7 +11,7 @@ from fl_dpftrl.mechanisms import MECHANISMS, matrix
 from fl_dpftrl.mechanisms.contract import Mechanism
 from fl_dpftrl.mechanisms.design import auto, banded, sampling
 from fl_dpftrl.mechanisms.design.named import DESIGNS
-from fl_dpftrl.mechanisms.design.objective import Objective, Request
+from fl_dpftrl.mechanisms.design.objective import Objective, Problem
 from fl_dpftrl.mechanisms.independent import Independent
 from fl_dpftrl.mechanisms.toeplitz import most_bands
 from fl_dpftrl.privacy import amplification
@@ -48,12 +48,12 @@ class Designer:
         rounds = self.objective.rounds
         self._require_taker("bands", self.bands)
         self._require_taker("restart_every", self.restart_every)
-        request = Request(rounds, rule.limits, self.objective, self.bands, self.restart_every)
+        problem = Problem(rounds, rule.limits, self.objective, self.bands, self.restart_every)
         if self.own is not None:
             return self._calibrated(self.name, matrix.from_array(self.own, rounds), rule)
         if self.name == "auto":
-            return self._calibrated(*auto.choose(request, self.max_buffers), rule)
-        return self._calibrated(self.name, DESIGNS[self.name](request), rule)
+            return self._calibrated(*auto.choose(problem, self.max_buffers), rule)
+        return self._calibrated(self.name, DESIGNS[self.name](problem), rule)
 
     def sampled(self, unit: str, population: int, cohort: int) -> Design:
         rounds = self.objective.rounds

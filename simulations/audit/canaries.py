@@ -84,7 +84,7 @@ class Noise:
         return np.asarray(solve_triangular(factor, np.eye(len(factor)), lower=True))
 
 
-def measure_response(subject: Subject, rule: Participation, rng: np.random.Generator) -> Response:
+def measure_response(subject: Subject, limits: Participation, rng: np.random.Generator) -> Response:
     """Each round's whole cohort pushes along a direction of that round's own."""
     rounds = subject.rounds
     noise, total, pushes, runs = Noise(rounds), np.zeros((rounds, rounds)), np.zeros(rounds), 0
@@ -101,7 +101,7 @@ def measure_response(subject: Subject, rule: Participation, rng: np.random.Gener
         errors = np.arange(rounds, 0, -1) * runs / pushes.clip(1) ** 2  # In each column's energy.
         pattern = np.ones(rounds)
         if subject.steerable or subject.turns:
-            pattern = worst_pattern(whitened.T @ whitened - np.diag(errors), rule)
+            pattern = worst_pattern(whitened.T @ whitened - np.diag(errors), limits)
         response = Response(whitened, pattern)
         precise = errors @ pattern**2 <= _RESPONSE_ERROR * response.mu**2
         if precise or 2 * runs * subject.cohort > _MOST_RESPONSE_REPLIES:

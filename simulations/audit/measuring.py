@@ -17,14 +17,14 @@ from fl_dpftrl.simulations.audit.trials.subject import Subject
 
 def measure(
     subject: Subject,
-    rule: Participation,
+    limits: Participation,
     claim: Callable[[Strategy], tuple[float, float]],
     canaries: int | None,
     rng: np.random.Generator,
     progress: Callable[[int, int], None],
 ) -> Measurement:
     # The test, the number of canaries and the share of guesses all come from earlier runs.
-    response = measure_response(subject, rule, rng)
+    response = measure_response(subject, limits, rng)
     whitener, rehearsed = rehearse(subject, response, rng)
     canaries = canaries or statistics.canaries_for(response.mu)
 

@@ -20,7 +20,7 @@ from fl_dpftrl.simulations.audit.probes.replies import probe_replies
 from fl_dpftrl.simulations.audit.probes.runs import probe_runs
 from fl_dpftrl.simulations.audit.probes.uploads import probe_uploads
 from fl_dpftrl.simulations.audit.report import Report
-from fl_dpftrl.simulations.audit.schedule import find_rule
+from fl_dpftrl.simulations.audit.schedule import find_limits
 from fl_dpftrl.simulations.audit.trials.scouting import scout
 from fl_dpftrl.simulations.audit.trials.subject import MAX_POPULATION, MAX_ROUNDS
 
@@ -106,7 +106,7 @@ def audit(
             build, _names("arrays", arrays), reported, rounds, population, rng, silo
         )
         claim(run.strategy)  # Without one, refuse before the long part.
-        rule = find_rule(subject)
+        rule = find_limits(subject)
         measured = measure(subject, rule, claim, canaries, rng, progress)
         probes = [
             *probe_replies(subject, rng),

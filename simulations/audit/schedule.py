@@ -12,7 +12,7 @@ from fl_dpftrl.simulations.audit.trials.stand_in import Values
 from fl_dpftrl.simulations.audit.trials.subject import Reply, Subject, everyone
 
 
-def find_rule(subject: Subject) -> Participation:
+def find_limits(subject: Subject) -> Participation:
     """The limit that the strategy enforces when nobody is connected but nodes it has used.
 
     A gap too long to try counts as refused. If the strategy cannot be steered, this is what
@@ -22,7 +22,7 @@ def find_rule(subject: Subject) -> Participation:
     if turns := subject.turns:
         return Participation(turns.groups, -(-subject.rounds // turns.groups), cyclic=True)
     if not subject.steerable:
-        return _observed_rule(subject)
+        return _observed_limits(subject)
     separation = _least_gap(subject)
     if separation == subject.rounds:
         return Participation(separation, 1)
@@ -31,7 +31,7 @@ def find_rule(subject: Subject) -> Participation:
     return Participation(separation, count, cyclic)
 
 
-def worst_pattern(gram: Values, rule: Participation) -> Values:
+def worst_pattern(gram: Values, limits: Participation) -> Values:
     """A vector x over the rounds, ±1 in an allowed set and else 0, with a large xᵀ·gram·x.
 
     It keeps the best pattern for each count and last round. That can miss the very worst one,
@@ -40,11 +40,11 @@ def worst_pattern(gram: Values, rule: Participation) -> Values:
     rounds = len(gram)
     places = np.arange(rounds)
     gaps = places - places[:, None]
-    follows = rule.allows(np.ones_like(gaps), gaps)
+    follows = limits.allows(np.ones_like(gaps), gaps)
     # Row t is the best pattern that ends in round t, and `pulls` is that pattern times gram.
     patterns, pulls, values = np.eye(rounds), gram, np.diag(gram)
     best, best_value = patterns[values.argmax()], values.max()
-    for _ in range(rule.max_participations - 1):
+    for _ in range(limits.max_participations - 1):
         extended = np.where(follows, values[:, None] + 2 * abs(pulls) + np.diag(gram), -np.inf)
         before = extended.argmax(axis=0)
         signs = np.where(pulls[before, places] < 0, -1.0, 1.0)
@@ -100,7 +100,7 @@ def _accepted(subject: Subject, schedule: Sequence[int]) -> int:
     return sum(not cohorts[0].isdisjoint(cohorts[t]) for t in schedule)
 
 
-def _observed_rule(subject: Subject) -> Participation:
+def _observed_limits(subject: Subject) -> Participation:
     run = play(subject, everyone(subject.absent), returning=lambda t, asked: asked[0])
     took_part = np.array([np.isin(run.asked[0], asked) for asked in run.asked]).T
     gaps = np.concatenate([np.diff(np.flatnonzero(node)) for node in took_part])

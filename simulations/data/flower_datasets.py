@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from fl_dpftrl.simulations.data import limits
 from fl_dpftrl.simulations.data.source import DataSource
-from fl_dpftrl.simulations.data.tables.table import Table, plain
+from fl_dpftrl.simulations.data.tables.table import RawTable, plain
 
 
-def read_flower_dataset(name: str, source: DataSource) -> Table:
+def read_flower_dataset(name: str, source: DataSource) -> RawTable:
     splits = _load_splits(name, source)
     if "train" not in splits:
         raise ValueError(f"{source.data} has no split called train, only {', '.join(splits)}.")
@@ -25,7 +25,7 @@ def read_flower_dataset(name: str, source: DataSource) -> Table:
     limits.check(source.data, data.data.nbytes, "bytes", limits.UNPACKED_BYTES)
     unused = ", ".join(split for split in splits if split not in used)
     notes = (f"These splits were not used: {unused}.",) if unused else ()
-    table = Table(source.data, {}, np.arange(len(data)) + 1, len(splits["train"]), notes=notes)
+    table = RawTable(source.data, {}, np.arange(len(data)) + 1, len(splits["train"]), notes=notes)
     ignored = set(map(plain, source.ignore_columns))
     for title, feature in data.features.items():
         column = data.data.column(title).combine_chunks()
@@ -72,7 +72,7 @@ def _class_names(codes: Any, names: list[str]) -> Any:
     return pa.array(names).take(pc.if_else(pc.less(codes, 0), None, codes))
 
 
-def _pixels(data: Any, title: str, table: Table) -> NDArray[np.uint8]:
+def _pixels(data: Any, title: str, table: RawTable) -> NDArray[np.uint8]:
     """Decode a column of images, all as colour if any is."""
     images: list[NDArray[np.uint8]] = []
     rows = iter(data)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from fl_dpftrl.simulations.report.scale import Scale
-from fl_dpftrl.simulations.report.style import BASELINE_LOOK, Looks, add_legend, panels, printable
+from fl_dpftrl.simulations.report.style import BASELINE_LOOK, Looks, add_legend, drawable, panels
 from fl_dpftrl.simulations.report.summary import RunRecord, Series, format_epsilon
 
 _NEVER_NEGATIVE = ("rmse", "mae", "loss", "auc")
@@ -38,7 +38,7 @@ def score_by_epsilon(rows: Sequence[Series], looks: Looks) -> Figure | None:
                 colour = looks[row.strategy]["color"]
                 axes.axhspan(mean - margin, mean + margin, color=colour, alpha=0.12, linewidth=0)
     if len(targets) == 1:
-        axes.set_xticks(range(len(private)), [printable(n).replace("-", "-\n", 1) for n in private])
+        axes.set_xticks(range(len(private)), [drawable(n).replace("-", "-\n", 1) for n in private])
         axes.tick_params("x", labelsize=min(9.5, 64 / len(private)))
         axes.set_xlim(-0.5, len(private) - 0.5)
         axes.set_xlabel(f"ε = {format_epsilon(targets[0])}")
@@ -50,7 +50,7 @@ def score_by_epsilon(rows: Sequence[Series], looks: Looks) -> Figure | None:
         axes.set_xlabel("ε (smaller is more private)")
         axes.minorticks_off()
     scale = rows[0].scale
-    axes.set_ylabel(printable(scale.label))
+    axes.set_ylabel(drawable(scale.label))
     means = [row.score.mean for row in rows if row.score]
     # A baseline far from every row would squeeze them together. The legend gives its score.
     gaps = [abs(mean - scale.baseline[1]) for mean in means] if scale.baseline else []
@@ -73,7 +73,7 @@ def score_by_round(rows: Sequence[Series], looks: Looks) -> Figure:
         for row in rows:
             if row.target in (target, None):
                 _learning_curve(axes, row, looks[row.strategy])
-        _label(axes, target, printable(scale.label))
+        _label(axes, target, drawable(scale.label))
     values = [y for row in rows for run in row.runs for _, y in _curve(run, scale)]
     _fit(all_axes, scale, values)
     if scale.percent:

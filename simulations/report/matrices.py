@@ -7,7 +7,7 @@ from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fl_dpftrl.simulations.report.style import panels, printable
+from fl_dpftrl.simulations.report.style import drawable, panels
 from fl_dpftrl.simulations.studies.formats import matrix_in
 
 
@@ -27,7 +27,7 @@ def noising_matrices(pictures: Mapping[str, Any]) -> Figure | None:
             extent=(0.5, draws + 0.5, rounds + 0.5, 0.5),
         )
         of = f" (of {picture['rounds']:,})" if rounds < picture["rounds"] else ""
-        axes.set(title=printable(name), xlabel="Noise draw", ylabel=f"Round{of}")
+        axes.set(title=drawable(name), xlabel="Noise draw", ylabel=f"Round{of}")
         axes.grid(False)
         axes.spines[:].set_visible(True)
         for axis in (axes.xaxis, axes.yaxis):

@@ -86,15 +86,15 @@ def add_legend(
         runs = [run for row in rows if row.strategy == name for run in row.runs]
         failed = sum(bool(run["failure"]) for run in runs)
         handles.append(Line2D([], [], **looks[name]))
-        label = printable(_LEGEND_NAMES.get(name, name))
+        label = drawable(_LEGEND_NAMES.get(name, name))
         labels.append(label + (f" ({failed} of {len(runs)} failed)" if failed else ""))
     if baseline:
         handles.append(Line2D([], [], **BASELINE_LOOK))
-        labels.append(printable(baseline))
+        labels.append(drawable(baseline))
     columns = max(1, min(5, 84 // (max(map(len, labels)) + 5)))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 
-def printable(text: str) -> str:
+def drawable(text: str) -> str:
     """Control characters are not allowed in an SVG file."""
     return "".join(character if character.isprintable() else " " for character in text)

@@ -8,11 +8,11 @@ from fl_dpftrl import checks
 from fl_dpftrl.mechanisms import MECHANISMS
 from fl_dpftrl.simulations.network.world import World
 from fl_dpftrl.simulations.studies.hyperparameters import Hyperparameters, tuned, untuned
+from fl_dpftrl.simulations.studies.preparing import flower, nodes, silos
+from fl_dpftrl.simulations.studies.preparing.ready import SAMPLED, ReadyStrategy
 from fl_dpftrl.simulations.studies.settings import Study
-from fl_dpftrl.simulations.studies.setups import flower, nodes, silos
-from fl_dpftrl.simulations.studies.setups.setup import SAMPLED, Setup
 
-BASELINES: dict[str, dict[str, Callable[..., Setup]]] = {
+BASELINES: dict[str, dict[str, Callable[..., ReadyStrategy]]] = {
     "node": {"non-private": flower.non_private, "flower-dp": flower.flower_dp},
     "record": {"non-private": silos.non_private, "silo-dp-sgd": silos.noise_in_each_silo},
 }
@@ -29,7 +29,7 @@ class Contender:
 
     name: str
     target_epsilon: float | None
-    set_up: Callable[[Hyperparameters], Setup]
+    prepare: Callable[[Hyperparameters], ReadyStrategy]
     start: Hyperparameters
     default: Hyperparameters
     fixed: tuple[str, ...]
@@ -66,13 +66,13 @@ def make_contenders(study: Study, world: World) -> list[Contender]:
         checks.choice("strategy", name, [*BASELINES[study.unit], *PLANNED])
     contenders = [_contender(study, world, name, epsilon) for name, epsilon in study.rows]
     for each in contenders:
-        each.set_up(each.start if study.tune else each.default)
+        each.prepare(each.start if study.tune else each.default)
     return contenders
 
 
 def _contender(study: Study, world: World, name: str, epsilon: float | None) -> Contender:
     planned = nodes.planned if study.unit == "node" else silos.planned
-    set_up = BASELINES[study.unit].get(name) or functools.partial(planned, name)
+    prepare = BASELINES[study.unit].get(name) or functools.partial(planned, name)
     start = untuned(study, name)
     given = {key: getattr(study, key) for key, value in asdict(start).items() if value}
     adaptive = name in PLANNED and study.adaptive_clipping is not None
@@ -82,7 +82,7 @@ def _contender(study: Study, world: World, name: str, epsilon: float | None) -> 
     return Contender(
         name,
         epsilon,
-        functools.cache(functools.partial(set_up, study, world, epsilon)),
+        functools.cache(functools.partial(prepare, study, world, epsilon)),
         replace(start, **given),
         replace(tuned(study, name, adaptive), **given),
         tuple(given),

@@ -29,11 +29,11 @@ def write_deployment(
 
     `useless` counts the seeds whose runs failed or did not beat the baseline.
     """
-    setup = contender.set_up(settings)
-    if not (setup.plan and setup.plan_arguments and setup.arguments):
+    ready = contender.prepare(settings)
+    if not (ready.plan and ready.plan_arguments and ready.arguments):
         return
     table: dict[str, Any] = {}
-    for name, value in (setup.plan_arguments | setup.arguments).items():
+    for name, value in (ready.plan_arguments | ready.arguments).items():
         if isinstance(value, AdaptiveClipping):
             table["target-quantile"], value = value.target_quantile, value.initial
         table[_KEYS.get(name, name.replace("_", "-"))] = value
@@ -46,6 +46,6 @@ def write_deployment(
     if useless:
         header += _WARNING.format(useless=useless, seeds=study.seeds)
     folder.mkdir(exist_ok=True)
-    setup.plan.save(folder / f"{contender.file_name}.plan.json")
+    ready.plan.save(folder / f"{contender.file_name}.plan.json")
     text = f"{header}\n{tomli_w.dumps({'dpftrl': table})}"
     (folder / f"{contender.file_name}.toml").write_text(text, encoding="utf-8")

@@ -12,8 +12,8 @@ from fl_dpftrl.simulations.learners.contract import Learner, Metric, Scores
 from fl_dpftrl.simulations.studies.contenders import Contender
 from fl_dpftrl.simulations.studies.formats import FORMAT, picture_of
 from fl_dpftrl.simulations.studies.notes import notes_on
+from fl_dpftrl.simulations.studies.preparing.ready import ReadyStrategy
 from fl_dpftrl.simulations.studies.settings import Study
-from fl_dpftrl.simulations.studies.setups.setup import Setup
 
 
 def document(
@@ -22,7 +22,7 @@ def document(
     metric: Metric,
     baseline: tuple[str, Scores],
     data_notes: list[str],
-    setups: list[tuple[Contender, Setup]],
+    strategies: list[tuple[Contender, ReadyStrategy]],
     runs: list[dict[str, Any]],
 ) -> dict[str, Any]:
     settings = {
@@ -33,9 +33,9 @@ def document(
     name, scores = baseline[0], {k: v if math.isfinite(v) else None for k, v in baseline[1].items()}
     silos = {"silos": learner.nodes} if study.unit == "record" else {}
     plans: dict[str, Any] = {}
-    for contender, setup in sorted(setups, key=lambda pair: pair[0].target_epsilon or 0):
-        if setup.plan and contender.target_epsilon:
-            plans.setdefault(contender.name, setup.plan)
+    for contender, ready in sorted(strategies, key=lambda pair: pair[0].target_epsilon or 0):
+        if ready.plan and contender.target_epsilon:
+            plans.setdefault(contender.name, ready.plan)
     return {
         "format": FORMAT,
         "settings": settings | {"population": learner.population} | silos,

@@ -66,8 +66,8 @@ def run(
                     to_beat = metric.to_beat(baseline[1])
                     useless = sum(metric.merit(run["metrics"]) <= to_beat for run in row)
                     write_deployment(out / "deploy", study, each, chosen[each.key], useless)
-    setups = [(each, each.set_up(chosen[each.key])) for each in contenders]
-    return results.document(study, learner, metric, baseline, notes, setups, runs)
+    strategies = [(each, each.prepare(chosen[each.key])) for each in contenders]
+    return results.document(study, learner, metric, baseline, notes, strategies, runs)
 
 
 def learner_of(study: Study, app: App | None = None) -> Learner:
@@ -125,10 +125,10 @@ def _still_holds(
     record: dict[str, Any], contender: Contender, settings: Hyperparameters, metric: Metric
 ) -> bool:
     """A saved run may have followed another metric, or been planned by an earlier version."""
-    setup = contender.set_up(settings)
+    ready = contender.prepare(settings)
     return (
         record["metrics"].get(metric.name) is not None
         and metric.name in record["metrics_by_round"]
-        and record["plan"] == setup.plan_arguments
-        and math.isclose(record["noise_multiplier"], setup.noise_multiplier, rel_tol=1e-6)
+        and record["plan"] == ready.plan_arguments
+        and math.isclose(record["noise_multiplier"], ready.noise_multiplier, rel_tol=1e-6)
     )

@@ -11,7 +11,7 @@ import numpy as np
 from flwr.app import ArrayRecord
 
 from fl_dpftrl.simulations.learners.contract import Learner
-from fl_dpftrl.simulations.learners.generators import borrowed_generators, seed_generators
+from fl_dpftrl.simulations.learners.seeding import borrowed_generators, seed_generators
 from fl_dpftrl.simulations.network.nodes import Train
 from fl_dpftrl.simulations.network.world import World, WorldGrid
 from fl_dpftrl.simulations.studies.contenders import Contender
@@ -62,7 +62,7 @@ class Trainer:
         curves: dict[str, list[list[float]]] = {}
         epsilons: list[list[float]] = []
         scores: dict[str, float] = {}
-        setup, private = contender.set_up(settings), contender.target_epsilon is not None
+        ready, private = contender.prepare(settings), contender.target_epsilon is not None
         failure = None
         latest: ArrayRecord
 
@@ -81,7 +81,7 @@ class Trainer:
                     if math.isfinite(value):
                         curves.setdefault(name, []).append([server_round, value])
                 if private:
-                    epsilons.append([server_round, setup.epsilon_after(releases)])
+                    epsilons.append([server_round, ready.epsilon_after(releases)])
             done = server_round
             grid.begin_round(server_round + 1)
 
@@ -89,7 +89,7 @@ class Trainer:
             latest = self.learner.initial_arrays(seed)
             grid = WorldGrid(world_of(self.study, self.learner), seed, self.train)
             config = self.learner.train_config(settings.learning_rate)
-            strategy = setup.strategy(seed)
+            strategy = ready.strategy(seed)
             seed_generators(seed)
             try:
                 strategy.start(grid, latest, rounds, train_config=config, evaluate_fn=after_round)
@@ -104,11 +104,11 @@ class Trainer:
             "strategy": contender.name,
             "target_epsilon": contender.target_epsilon,
             "seed": seed,
-            "epsilon": setup.epsilon_after(releases) if private else None,
+            "epsilon": ready.epsilon_after(releases) if private else None,
             "delta": self.study.delta,
             "accuracy": metrics.get("accuracy"),
             "metrics": metrics,
-            "noise_multiplier": setup.noise_multiplier,
+            "noise_multiplier": ready.noise_multiplier,
             "hyperparameters": {k: v for k, v in asdict(settings).items() if v is not None},
             "rounds_lost": done - releases if releases < done else 0,
             "failure": failure,
@@ -116,9 +116,9 @@ class Trainer:
             "accuracy_by_round": curves.get("accuracy", []),
             "metrics_by_round": {k: v for k, v in curves.items() if k == self.metric or len(v) > 1},
             "epsilon_by_round": epsilons,
-            "statement": setup.statement(strategy),
-            "plan": setup.plan_arguments,
-            "sampled": bool(setup.plan and setup.plan.rule.secret),
+            "statement": ready.statement(strategy),
+            "plan": ready.plan_arguments,
+            "sampled": bool(ready.plan and ready.plan.rule.secret),
         }
         return Outcome(record, latest)
 

@@ -6,23 +6,23 @@ from hypothesis import strategies as st
 from fl_dpftrl.privacy.participation import Participation
 
 
-def allowed_sets(rounds, rule):
+def allowed_sets(rounds, limits):
     """Every non-empty set of rounds that one node may take part in."""
 
     def extend(taken):
         yield taken
-        if len(taken) < rule.max_participations:
-            step = rule.min_separation if rule.cyclic else 1
-            for t in range(taken[-1] + rule.min_separation, rounds, step):
+        if len(taken) < limits.max_participations:
+            step = limits.min_separation if limits.cyclic else 1
+            for t in range(taken[-1] + limits.min_separation, rounds, step):
                 yield from extend([*taken, t])
 
     for first in range(rounds):
         yield from extend([first])
 
 
-def largest_sum(entries, rule):
+def largest_sum(entries, limits):
     """The largest Σ entries[i, j] over i and j in one allowed set."""
-    sets = list(allowed_sets(len(entries), rule))
+    sets = list(allowed_sets(len(entries), limits))
     members = np.zeros((len(sets), len(entries)))
     for row, taken in zip(members, sets, strict=True):
         row[taken] = 1

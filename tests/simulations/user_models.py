@@ -1,6 +1,6 @@
 """Models as users would write them."""
 
-from fl_dpftrl.simulations.backend import keras, tf
+from fl_dpftrl.simulations.learners.built_in.backend import keras, tf
 
 layers = keras.layers
 

@@ -1,6 +1,6 @@
 """Chooses the mechanism with the least error at equal privacy.
 
-The candidates depend on the request alone, never on a clock. `prefix` and the trees are not among
+The candidates depend on the problem alone, never on a clock. `prefix` and the trees are not among
 them, since a learned mechanism does better with no more memory.
 
 Learned column norms lower the mean error by moving noise from the first rounds to the last. The
@@ -20,7 +20,7 @@ import numpy as np
 from fl_dpftrl.mechanisms.banded import ScaledToeplitz
 from fl_dpftrl.mechanisms.contract import Mechanism
 from fl_dpftrl.mechanisms.design import banded, banded_inverse, blt, dense
-from fl_dpftrl.mechanisms.design.objective import MAX_SCHEDULED_ROUNDS, Objective, Request
+from fl_dpftrl.mechanisms.design.objective import MAX_SCHEDULED_ROUNDS, Objective, Problem
 from fl_dpftrl.mechanisms.independent import Independent
 from fl_dpftrl.mechanisms.toeplitz import Toeplitz
 
@@ -31,13 +31,13 @@ MAX_BANDED_ROUNDS = 100_000
 _WORTH_A_CHANGE = 1e-7
 
 
-def choose(request: Request, max_buffers: int | None) -> tuple[str, Mechanism]:
+def choose(problem: Problem, max_buffers: int | None) -> tuple[str, Mechanism]:
     """The best mechanism that keeps or regenerates at most `max_buffers` arrays, and its name."""
-    cap = request.rounds if max_buffers is None else max_buffers
-    objective, least = request.objective, math.inf
+    cap = problem.rounds if max_buffers is None else max_buffers
+    objective, least = problem.objective, math.inf
     level = max_buffers is not None and objective.kind == "mean" and not objective.learning_rates
-    for name, mechanism in _candidates(request, min(cap, request.rounds - 1), level):
-        sensitivity = mechanism.sensitivity(request.rule, request.rounds)
+    for name, mechanism in _candidates(problem, min(cap, problem.rounds - 1), level):
+        sensitivity = mechanism.sensitivity(problem.limits, problem.rounds)
         error = squared_error(mechanism, objective) * sensitivity.squared
         if error < least * (1 - _WORTH_A_CHANGE):
             chosen, least = (name, mechanism), error
@@ -56,21 +56,21 @@ def squared_error(mechanism: Mechanism, objective: Objective) -> float:
     return objective.reduce(np.einsum("ij,ij->i", noise, noise))
 
 
-def _candidates(request: Request, cap: int, level: bool) -> Iterator[tuple[str, Mechanism]]:
-    n, rule = request.rounds, request.rule
+def _candidates(problem: Problem, cap: int, level: bool) -> Iterator[tuple[str, Mechanism]]:
+    n, limits = problem.rounds, problem.limits
     yield "independent", Independent(n)
     if cap == 0:
         return
-    yield "blt", blt.design(request, cap)
+    yield "blt", blt.design(problem, cap)
     if n > MAX_BANDED_ROUNDS:
         return
-    if not (level and request.objective.momentum):
-        bands = min(cap + 1, banded_inverse.default_bands(request))
-        yield "banded-inverse", banded_inverse.design(replace(request, bands=bands))
-    if dense.fits(rule) and n - 1 <= cap and n <= MAX_DENSE_ROUNDS:
-        yield "dense", dense.design(request)
-    bands = min(cap + 1, banded.default_bands(request))
+    if not (level and problem.objective.momentum):
+        bands = min(cap + 1, banded_inverse.default_bands(problem))
+        yield "banded-inverse", banded_inverse.design(replace(problem, bands=bands))
+    if dense.fits(limits) and n - 1 <= cap and n <= MAX_DENSE_ROUNDS:
+        yield "dense", dense.design(problem)
+    bands = min(cap + 1, banded.default_bands(problem))
     if level:
-        yield "banded", banded.level(request.objective, bands)
+        yield "banded", banded.level(problem.objective, bands)
     else:
-        yield "banded", banded.design(replace(request, bands=bands))
+        yield "banded", banded.design(replace(problem, bands=bands))

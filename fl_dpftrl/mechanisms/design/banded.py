@@ -4,7 +4,7 @@ import numpy as np
 
 from fl_dpftrl.mechanisms.banded import ScaledToeplitz, require_orthogonal, squared_lengths
 from fl_dpftrl.mechanisms.design import banded_search
-from fl_dpftrl.mechanisms.design.objective import Objective, Request
+from fl_dpftrl.mechanisms.design.objective import Objective, Problem
 from fl_dpftrl.mechanisms.design.search import checked_bands
 from fl_dpftrl.mechanisms.matrix import Matrix
 from fl_dpftrl.mechanisms.toeplitz import most_bands
@@ -14,25 +14,25 @@ MAX_ROUNDS_FOR_ALL_ENTRIES = 512
 MAX_ROUNDS_FOR_SCALES = 4096
 
 
-def design(request: Request) -> Matrix | ScaledToeplitz:
+def design(problem: Problem) -> Matrix | ScaledToeplitz:
     """Learn as much of the matrix as its size affords."""
-    n = request.rounds
-    bands = checked_bands(request, default_bands(request))
-    require_orthogonal(bands, request.rule)
-    coefficients = banded_search.fit_coefficients(request.objective, bands)
+    n = problem.rounds
+    bands = checked_bands(problem, default_bands(problem))
+    require_orthogonal(bands, problem.limits)
+    coefficients = banded_search.fit_coefficients(problem.objective, bands)
     if n <= MAX_ROUNDS_FOR_ALL_ENTRIES:
-        return Matrix(banded_search.fit_entries(request, coefficients))
+        return Matrix(banded_search.fit_entries(problem, coefficients))
     if n > MAX_ROUNDS_FOR_SCALES:
         return ScaledToeplitz(coefficients, np.ones(n), np.ones(n))
-    rows, columns = banded_search.fit_scales(request, coefficients)
+    rows, columns = banded_search.fit_scales(problem, coefficients)
     longest = np.sqrt(np.max(squared_lengths(coefficients, rows) * columns**2))
     return ScaledToeplitz(coefficients, rows, columns / longest)
 
 
-def default_bands(request: Request) -> int:
-    """The most bands that the rule and the size allow."""
-    once = request.rule.max_participations == 1
-    return min(request.rounds if once else request.rule.min_separation, most_bands(request.rounds))
+def default_bands(problem: Problem) -> int:
+    """The most bands that the limits and the size allow."""
+    n, limits = problem.rounds, problem.limits
+    return min(n if limits.max_participations == 1 else limits.min_separation, most_bands(n))
 
 
 def level(objective: Objective, bands: int) -> Matrix | ScaledToeplitz:
@@ -40,7 +40,7 @@ def level(objective: Objective, bands: int) -> Matrix | ScaledToeplitz:
     n = objective.rounds
     if not MAX_ROUNDS_FOR_ALL_ENTRIES < n <= MAX_ROUNDS_FOR_SCALES:
         # For a single participation the best column norms are equal.
-        return design(Request(n, Participation(n, 1), objective, bands))
+        return design(Problem(n, Participation(n, 1), objective, bands))
     # Learning the row scales too would take seconds, and gain about 0.3%.
     coefficients, rows = banded_search.fit_coefficients(objective, bands), np.ones(n)
     return ScaledToeplitz(coefficients, rows, squared_lengths(coefficients, rows) ** -0.5)

@@ -21,7 +21,7 @@ from scipy.linalg.blas import dtrmm
 from scipy.signal import fftconvolve
 
 from fl_dpftrl.mechanisms.contract import Doubles, Floats
-from fl_dpftrl.mechanisms.design.objective import Objective, Request
+from fl_dpftrl.mechanisms.design.objective import Objective, Problem
 from fl_dpftrl.mechanisms.design.search import (
     UNSTABLE,
     descend,
@@ -55,17 +55,17 @@ def fit_coefficients(objective: Objective, bands: int) -> Doubles:
     return np.asarray(coefficients / np.linalg.norm(coefficients) * np.sign(coefficients[0]))
 
 
-def fit_entries(request: Request, coefficients: Doubles) -> Doubles:
+def fit_entries(problem: Problem, coefficients: Doubles) -> Doubles:
     """The whole matrix. The variables are the budget's shares, then the columns' directions.
 
     Column j is √a[j]·d/‖d‖, for its allowance a[j] and a free direction d within the bands.
     """
-    n, objective = request.rounds, request.objective
+    n, objective = problem.rounds, problem.objective
     rows, columns = np.nonzero(np.tri(n) - np.tri(n, k=-len(coefficients)))
 
     def build(x: Doubles) -> tuple[Doubles, Doubles]:
         entries = x[n + 1 :]
-        allowance, _ = _allowance(x[: n + 1], request.rule)
+        allowance, _ = _allowance(x[: n + 1], problem.limits)
         stretch = np.sqrt(allowance / np.bincount(columns, entries**2))[columns]
         matrix = np.zeros((n, n))
         matrix[rows, columns] = entries * stretch
@@ -83,21 +83,21 @@ def fit_entries(request: Request, coefficients: Doubles) -> Doubles:
         right = dtrmm(1.0, inverse.T, noise.T, trans_a=1).T
         by_entry = dtrmm(-2.0, noise.T * weights, right)[rows, columns]
         entries = matrix[rows, columns]
-        allowance, pull_back = _allowance(x[: n + 1], request.rule)
+        allowance, pull_back = _allowance(x[: n + 1], problem.limits)
         # For column j, let outward = ⟨G_j, C_j⟩ / a[j]. C_j grows as √a[j], so the derivative by
         # a[j] is half of that. By d it is G_j less its part along C_j, times √a[j]/‖d‖.
         outward = np.bincount(columns, by_entry * entries) / allowance
         gradient = [pull_back(outward / 2), (by_entry - entries * outward[columns]) * stretch]
         return value, np.concatenate(gradient)
 
-    x = np.concatenate([_first_shares(request) * np.sqrt(n), coefficients[rows - columns]])
+    x = np.concatenate([_first_shares(problem) * np.sqrt(n), coefficients[rows - columns]])
     for power in _powers(objective):
         x, _ = descend(partial(loss, power=power), x, steps=60, tolerance=1e-6)
     matrix, _ = build(x)
     return np.asarray(matrix / np.linalg.norm(matrix, axis=0).max())
 
 
-def fit_scales(request: Request, coefficients: Doubles) -> tuple[Doubles, Doubles]:
+def fit_scales(problem: Problem, coefficients: Doubles) -> tuple[Doubles, Doubles]:
     """The row and column scales of a Toeplitz matrix, which gain nearly as much as all entries.
 
     The variables are the knots of two curves: the rows' log-scales, and each cycle's share.
@@ -105,8 +105,8 @@ def fit_scales(request: Request, coefficients: Doubles) -> tuple[Doubles, Double
     squared length l[j] = Σ c[s]²·r[j + s]. Scaling it to its allowance a[j] gives
     C = diag(√r)·T·diag(√(a/l)), and so M = diag(√(l/a))·T⁻¹·diag(1/√r).
     """
-    n, objective = request.rounds, request.objective
-    b = min(request.rule.min_separation, n)
+    n, objective = problem.rounds, problem.objective
+    b = min(problem.limits.min_separation, n)
     cycle = np.arange(n) // b
     # The factors 4 and 10 here and below even out the curvature, which saves most of the steps.
     row_basis = np.hstack([4 * _hats(np.arange(n)), _hats(cycle)])
@@ -125,7 +125,7 @@ def fit_scales(request: Request, coefficients: Doubles) -> tuple[Doubles, Double
 
     def loss(x: Doubles, power: int) -> tuple[float, Doubles]:
         rows, lengths, shares = unpack(x)
-        allowance, pull_back = _allowance(shares, request.rule)
+        allowance, pull_back = _allowance(shares, problem.limits)
         noising = inverse * np.sqrt(lengths / allowance).astype(np.float32)[:, None]
         noising *= (rows**-0.5).astype(np.float32)
         noise = objective.apply(noising)
@@ -142,13 +142,13 @@ def fit_scales(request: Request, coefficients: Doubles) -> tuple[Doubles, Double
         gradient = [by_log_row @ row_basis, by_share[:n:b] @ share_basis, by_share[n:]]
         return value, np.concatenate(gradient)
 
-    first = _first_shares(request)
+    first = _first_shares(problem)
     shares = np.append(np.full(share_basis.shape[1], first[0]), first[n])
     x = np.append(np.zeros(knots), 10 * shares / np.linalg.norm(shares))
     for power in _powers(objective):
         x, _ = descend(partial(loss, power=power), x, steps=25, tolerance=1e-6)
     rows, lengths, shares = unpack(x)
-    return np.sqrt(rows), np.sqrt(_allowance(shares, request.rule)[0] / lengths)
+    return np.sqrt(rows), np.sqrt(_allowance(shares, problem.limits)[0] / lengths)
 
 
 def _powers(objective: Objective) -> tuple[int, ...]:
@@ -165,7 +165,9 @@ def _power_mean(errors: Floats, power: int) -> tuple[float, Doubles]:
     return np.log(worst) + np.log(total / len(errors)) / power, weights / (total * worst)
 
 
-def _allowance(roots: Doubles, rule: Participation) -> tuple[Doubles, Callable[[Doubles], Doubles]]:
+def _allowance(
+    roots: Doubles, limits: Participation
+) -> tuple[Doubles, Callable[[Doubles], Doubles]]:
     """Squared column norms of sensitivity at most 1, and the map that pulls their gradient back.
 
     The squares of `roots`, scaled to sum to 1, are shares of the budget. Share t goes to all of the
@@ -175,7 +177,7 @@ def _allowance(roots: Doubles, rule: Participation) -> tuple[Doubles, Callable[[
     With x the roots, a[t] = (Σ x[s]² over t − b < s ≤ t, + x[n]²/k) / ‖x‖². For a gradient g in a,
     the quotient rule gives 2·x[s]·(the sum of g over the rounds of share s − ⟨g, a⟩) / ‖x‖².
     """
-    b, k = rule.min_separation, rule.max_participations
+    b, k = limits.min_separation, limits.max_participations
     total = roots @ roots
     allowance = (_window_sums(roots[:-1] ** 2, b) + roots[-1] ** 2 / k) / total + 1e-9
 
@@ -186,9 +188,9 @@ def _allowance(roots: Doubles, rule: Participation) -> tuple[Doubles, Callable[[
     return allowance, pull_back
 
 
-def _first_shares(request: Request) -> Doubles:
+def _first_shares(problem: Problem) -> Doubles:
     """Nearly equal column norms. No root starts at 0, where its gradient would vanish."""
-    n, b, k = request.rounds, request.rule.min_separation, request.rule.max_participations
+    n, b, k = problem.rounds, problem.limits.min_separation, problem.limits.max_participations
     shares = np.full(n + 1, 0.003 / min(b, n))
     shares[:n:b], shares[n] = (1, 0.01) if k * b >= n else (0.01 * k * b / n, k)
     return np.asarray(np.sqrt(shares / shares.sum()))

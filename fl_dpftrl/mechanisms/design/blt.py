@@ -7,17 +7,17 @@ from scipy.special import expit
 
 from fl_dpftrl.mechanisms.blt import MAX_BUFFERS, BufferedToeplitz
 from fl_dpftrl.mechanisms.contract import Doubles
-from fl_dpftrl.mechanisms.design.objective import Request
+from fl_dpftrl.mechanisms.design.objective import Problem
 from fl_dpftrl.mechanisms.design.search import UNSTABLE, descend, spaced_loss
 
 _WORTH_A_BUFFER = 1e-3  # in squared error
 
 
-def design(request: Request, max_buffers: int = MAX_BUFFERS) -> BufferedToeplitz:
+def design(problem: Problem, max_buffers: int = MAX_BUFFERS) -> BufferedToeplitz:
     """Add buffers for as long as each one pays."""
     least = np.inf
     for buffers in range(1, min(max_buffers, MAX_BUFFERS) + 1):
-        fits = (_fit(request, start) for start in _starts(request, buffers))
+        fits = (_fit(problem, start) for start in _starts(problem, buffers))
         mechanism, loss = min(fits, key=lambda fit: fit[1])
         if loss > least - _WORTH_A_BUFFER:
             break
@@ -25,22 +25,22 @@ def design(request: Request, max_buffers: int = MAX_BUFFERS) -> BufferedToeplitz
     return best
 
 
-def _starts(request: Request, buffers: int) -> Iterator[Doubles]:
+def _starts(problem: Problem, buffers: int) -> Iterator[Doubles]:
     """Logits in the two basins: all decays within a node's absence, or one that hardly decays."""
-    slowest = -np.log(request.rounds / request.rule.max_participations + 1)
+    slowest = -np.log(problem.rounds / problem.limits.max_participations + 1)
     yield np.linspace(slowest, 1, 2 * buffers, endpoint=False)
     if buffers > 1:
-        lasting = -np.log(request.rounds) - np.array([3, 1])
+        lasting = -np.log(problem.rounds) - np.array([3, 1])
         yield np.append(lasting, np.linspace(slowest, 1, 2 * buffers - 2, endpoint=False))
 
 
-def _fit(request: Request, logits: Doubles) -> tuple[BufferedToeplitz, float]:
+def _fit(problem: Problem, logits: Doubles) -> tuple[BufferedToeplitz, float]:
     """Minimise log(error × sensitivity²) over C(x) = Π (1 − zeroᵢ·x) / (1 − poleᵢ·x).
 
     Poles and zeros alternate on the way down from 1 to 0, which makes every weight positive. The
     variables are the first one's logit and the distances between the logits.
     """
-    n = request.rounds
+    n = problem.rounds
 
     def loss(gaps: Doubles) -> tuple[float, Doubles]:
         if gaps.sum() > 20:  # Roots this close to 0 could not be told apart.
@@ -49,8 +49,8 @@ def _fit(request: Request, logits: Doubles) -> tuple[BufferedToeplitz, float]:
         poles, zeros = rates[0::2], rates[1::2]
         column, from_column = _expand(poles, zeros, n)
         noise_column, from_noise = _expand(zeros, poles, n)
-        sensitivity, by_column = spaced_loss(column, request.rule)
-        error, by_noise = request.objective.toeplitz_loss(noise_column)
+        sensitivity, by_column = spaced_loss(column, problem.limits)
+        error, by_noise = problem.objective.toeplitz_loss(noise_column)
         by_rate = from_column(by_column / sensitivity) + from_noise(by_noise / error)[::-1]
         by_logit = by_rate.T.ravel() * rates * (1 - rates)
         return np.log(error * sensitivity), np.cumsum(by_logit[::-1])[::-1]

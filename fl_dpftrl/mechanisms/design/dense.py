@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_dpftrl.mechanisms.contract import Doubles
-from fl_dpftrl.mechanisms.design.objective import Request
+from fl_dpftrl.mechanisms.design.objective import Problem
 from fl_dpftrl.mechanisms.matrix import Matrix, invert
 from fl_dpftrl.privacy.participation import Participation
 
@@ -32,13 +32,13 @@ MAX_ROUNDS = 1024
 _GAP = 5e-5  # in squared error, to the lower bound
 
 
-def fits(rule: Participation) -> bool:
-    return rule.cyclic or rule.max_participations == 1
+def fits(limits: Participation) -> bool:
+    return limits.cyclic or limits.max_participations == 1
 
 
-def design(request: Request) -> Matrix:
-    n, rule, objective = request.rounds, request.rule, request.objective
-    if not fits(rule):
+def design(problem: Problem) -> Matrix:
+    n, limits, objective = problem.rounds, problem.limits, problem.objective
+    if not fits(limits):
         raise ValueError(
             'mechanism="dense" with several participations needs participation="cyclic". '
             'Otherwise use mechanism="banded".'
@@ -48,8 +48,8 @@ def design(request: Request) -> Matrix:
             f'mechanism="dense" is limited to {MAX_ROUNDS:,} rounds, and rounds is {n:,}. '
             'Use mechanism="banded" or "blt".'
         )
-    k = rule.max_participations
-    groups = _groups(n, rule.min_separation if k > 1 else n)
+    k = limits.max_participations
+    groups = _groups(n, limits.min_separation if k > 1 else n)
     roots = [np.tile(np.eye(g.shape[1]), (len(g), 1, 1)) for g in groups]  # V = R·Rᵀ
     workload, weights = objective.apply(np.eye(n)), np.ones(n)
     best, least = np.eye(n), np.inf

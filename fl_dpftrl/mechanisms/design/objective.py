@@ -111,11 +111,11 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Request:
+class Problem:
     """What a mechanism is designed for."""
 
     rounds: int
-    rule: Participation
+    limits: Participation
     objective: Objective
     bands: int | None = None
     restart_every: int | None = None

@@ -1,7 +1,7 @@
 """The numerical search that learned mechanisms share.
 
 Nothing here is trusted: a plan computes the sensitivity of whatever the search returns. Limits are
-on steps and never on time, so equal requests give equal plans.
+on steps and never on time, so equal problems give equal plans.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from scipy.fft import irfft, next_fast_len, rfft
 from scipy.optimize import minimize
 
 from fl_dpftrl.mechanisms.contract import Doubles
-from fl_dpftrl.mechanisms.design.objective import Request
+from fl_dpftrl.mechanisms.design.objective import Problem
 from fl_dpftrl.mechanisms.toeplitz import most_bands
 from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.privacy.sensitivity.toeplitz import evenly_spaced
@@ -34,10 +34,10 @@ def descend(
     return result.x, float(result.fun)
 
 
-def spaced_loss(column: Doubles, rule: Participation) -> tuple[float, Doubles]:
+def spaced_loss(column: Doubles, limits: Participation) -> tuple[float, Doubles]:
     """The squared sensitivity of a Toeplitz C at rounds 0, b, 2b, …, and its gradient."""
-    total = evenly_spaced(column, rule)
-    return float(total @ total), 2 * evenly_spaced(total[::-1], rule)[::-1]
+    total = evenly_spaced(column, limits)
+    return float(total @ total), 2 * evenly_spaced(total[::-1], limits)[::-1]
 
 
 def through_reciprocal(gradient: Doubles, inverse: Doubles, bands: int) -> Doubles:
@@ -51,14 +51,14 @@ def square_root_of_sums(length: int) -> Doubles:
     return np.cumprod(np.append(1.0, 1 - 0.5 / np.arange(1, length)))
 
 
-def checked_bands(request: Request, default: int) -> int:
+def checked_bands(problem: Problem, default: int) -> int:
     """The bands asked for, or the default. No more than the rounds can be used."""
-    n = request.rounds
-    if request.bands is None:
+    n = problem.rounds
+    if problem.bands is None:
         return default
-    if min(request.bands, n) > most_bands(n):
+    if min(problem.bands, n) > most_bands(n):
         raise ValueError(
-            f"bands is limited to {most_bands(n):,} for {n:,} rounds, and is {request.bands:,}. "
+            f"bands is limited to {most_bands(n):,} for {n:,} rounds, and is {problem.bands:,}. "
             'Use fewer, or mechanism="blt".'
         )
-    return min(request.bands, n)
+    return min(problem.bands, n)

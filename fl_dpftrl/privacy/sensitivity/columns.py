@@ -7,20 +7,20 @@ from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.privacy.sensitivity import Sensitivity
 
 
-def are_orthogonal(bands: int, rule: Participation) -> bool:
+def are_orthogonal(bands: int, limits: Participation) -> bool:
     """Columns b apart share no row if C has at most b bands. A single column needs nothing."""
-    return bands <= rule.min_separation or rule.max_participations == 1
+    return bands <= limits.min_separation or limits.max_participations == 1
 
 
-def column_sensitivity(squared_norms: NDArray[np.float64], rule: Participation) -> Sensitivity:
+def column_sensitivity(squared_norms: NDArray[np.float64], limits: Participation) -> Sensitivity:
     """Exact, given `are_orthogonal`: X is then diagonal on every allowed set of rounds."""
     n = len(squared_norms)
-    b, k = min(rule.min_separation, n), rule.most_in(n)
+    b, k = min(limits.min_separation, n), limits.most_in(n)
     # Under norms that never rise, the earliest rounds are the worst. Long runs need this shortcut.
     bound = np.maximum.accumulate(squared_norms[::-1])[::-1][::b][:k].sum()
     if squared_norms[::b][:k].sum() >= bound * (1 - 1e-13):
         return Sensitivity(float(bound))
-    if rule.cyclic:
+    if limits.cyclic:
         cycles = np.concatenate([squared_norms, np.zeros(-n % b)]).reshape(-1, b)
         return Sensitivity(float(np.sort(cycles, axis=0)[-k:].sum(axis=0).max()))
     return Sensitivity(float(best_sum(squared_norms, b, k)))

@@ -17,32 +17,32 @@ _MAX_SEARCH_WORK = 300_000_000
 _MAX_PROFILE_WORK = 5_000_000_000
 
 
-def matrix_sensitivity(matrix: NDArray[np.float64], rule: Participation) -> Sensitivity:
+def matrix_sensitivity(matrix: NDArray[np.float64], limits: Participation) -> Sensitivity:
     n = len(matrix)
-    b, k = min(rule.min_separation, n), rule.most_in(n)
-    if rule.cyclic:
+    b, k = min(limits.min_separation, n), limits.most_in(n)
+    if limits.cyclic:
         # A node stays with the rounds r, r + b, …, and may take any k of those.
         pairs = [_bracket(matrix[r:, r::b], 1, k) for r in range(b)]
         attained, bound = np.max(pairs, axis=0)
     else:
         attained, bound = _bracket(matrix, b, k)
     if np.array_equal(matrix[1:, 1:], matrix[:-1, :-1]):
-        bound = min(bound, toeplitz_sensitivity(matrix[:, 0], rule).squared)
+        bound = min(bound, toeplitz_sensitivity(matrix[:, 0], limits).squared)
     return Sensitivity.between(attained, bound)
 
 
-def sensitivity_profile(matrix: NDArray[np.float64], rule: Participation) -> list[float]:
+def sensitivity_profile(matrix: NDArray[np.float64], limits: Participation) -> list[float]:
     """A non-decreasing bound on the squared sensitivity after 1, 2, …, n rounds.
 
     Releasing more cannot lower the true sensitivity, so a bound for later rounds holds for earlier
     ones too. That mends a bound that falls as terms cancel, and lets a large matrix skip rounds.
     """
-    n = len(matrix)
-    work = n * n * (n // rule.min_separation + 1 if rule.cyclic else n // 16 + rule.most_in(n))
+    n, b = len(matrix), limits.min_separation
+    work = n * n * (n // b + 1 if limits.cyclic else n // 16 + limits.most_in(n))
     stride = min(n * work // _MAX_PROFILE_WORK, n // 8) + 1
     bounds = np.full(n, np.inf)
     for t in range(n, 0, -stride):
-        bounds[t - 1] = matrix_sensitivity(matrix[:t, :t], rule).squared
+        bounds[t - 1] = matrix_sensitivity(matrix[:t, :t], limits).squared
     return list(np.minimum.accumulate(bounds[::-1])[::-1].tolist())
 
 

@@ -7,7 +7,7 @@ from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.privacy.sensitivity import Sensitivity
 
 
-def toeplitz_sensitivity(coefficients: NDArray[np.float64], rule: Participation) -> Sensitivity:
+def toeplitz_sensitivity(coefficients: NDArray[np.float64], limits: Participation) -> Sensitivity:
     """Bound the sensitivity of the n × n matrix C[i, j] = c[i − j], for any signs.
 
     For rounds i ≤ j, X_ij = Σ c[s]·c[s + j − i] over s < n − j. Let e ≥ |c| be non-increasing from
@@ -16,24 +16,24 @@ def toeplitz_sensitivity(coefficients: NDArray[np.float64], rule: Participation)
     that sum has no fewer terms, and none is smaller. Rounds 0, b, 2b, … of e thus bound every set.
     They are allowed under the cyclic rule too, so the bound is exact wherever e = c.
     """
-    attained = evenly_spaced(coefficients, rule)
-    bound = evenly_spaced(envelope(coefficients, rule), rule)
+    attained = evenly_spaced(coefficients, limits)
+    bound = evenly_spaced(envelope(coefficients, limits), limits)
     return Sensitivity.between(float(attained @ attained), float(bound @ bound))
 
 
-def envelope(coefficients: NDArray[np.float64], rule: Participation) -> NDArray[np.float64]:
+def envelope(coefficients: NDArray[np.float64], limits: Participation) -> NDArray[np.float64]:
     """The least e ≥ |c| that does not rise from index b on. One participation needs only |c|."""
     result = np.abs(coefficients)
-    if rule.most_in(len(result)) > 1:
-        tail = result[rule.min_separation :][::-1]
+    if limits.most_in(len(result)) > 1:
+        tail = result[limits.min_separation :][::-1]
         np.maximum.accumulate(tail, out=tail)
     return result
 
 
-def evenly_spaced(coefficients: NDArray[np.float64], rule: Participation) -> NDArray[np.float64]:
-    """The sum of columns 0, b, 2b, … of the Toeplitz matrix, as many as the rule allows."""
+def evenly_spaced(coefficients: NDArray[np.float64], limits: Participation) -> NDArray[np.float64]:
+    """The sum of columns 0, b, 2b, … of the Toeplitz matrix, as many as the limits allow."""
     n = len(coefficients)
-    b, k = min(rule.min_separation, n), rule.most_in(n)
+    b, k = min(limits.min_separation, n), limits.most_in(n)
     total = np.concatenate([coefficients, np.zeros(-n % b)]).reshape(-1, b).cumsum(axis=0)
     total[k:] -= total[:-k].copy()
     return total.ravel()[:n]

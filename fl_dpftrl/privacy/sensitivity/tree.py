@@ -22,18 +22,18 @@ _LARGEST_JOIN = 24_000_000
 _WORK_PER_JOIN = 20_000
 
 
-def tree_sensitivity(rounds: int, period: int, rule: Participation, released: int) -> Sensitivity:
+def tree_sensitivity(rounds: int, period: int, limits: Participation, released: int) -> Sensitivity:
     """For the first `released` of `rounds` rounds, with a new tree every `period` rounds."""
     # One method serves all of a run's rounds, so that the figure never falls.
-    search = _search(rounds, period, rule) if rule.most_in(rounds) > 1 else None
+    search = _search(rounds, period, limits) if limits.most_in(rounds) > 1 else None
     if search is not None:
         return Sensitivity(search.best(released))
     return Sensitivity.between(
-        _evenly_spaced(released, period, rule), level_bound(released, period, rule)
+        _evenly_spaced(released, period, limits), level_bound(released, period, limits)
     )
 
 
-def level_bound(rounds: int, period: int, rule: Participation) -> int:
+def level_bound(rounds: int, period: int, limits: Participation) -> int:
     """An upper bound that lets the node choose its rounds anew for each level of the tree.
 
     A sum of squares with a fixed total is largest when as many subtrees as possible are full.
@@ -41,14 +41,14 @@ def level_bound(rounds: int, period: int, rule: Participation) -> int:
     total = 0
     for height in range(period.bit_length()):
         subtrees = rounds // period * (period >> height) + (rounds % period >> height)
-        capacity = rule.most_in(1 << height)
-        full, rest = divmod(min(rule.most_in(rounds), subtrees * capacity), capacity)
+        capacity = limits.most_in(1 << height)
+        full, rest = divmod(min(limits.most_in(rounds), subtrees * capacity), capacity)
         total += full * capacity**2 + rest**2
     return total
 
 
-def _evenly_spaced(rounds: int, period: int, rule: Participation) -> int:
-    taken = np.arange(rule.most_in(rounds)) * min(rule.min_separation, rounds)
+def _evenly_spaced(rounds: int, period: int, limits: Participation) -> int:
+    taken = np.arange(limits.most_in(rounds)) * min(limits.min_separation, rounds)
     offset = taken % period
     total = 0
     for height in range(period.bit_length()):
@@ -82,7 +82,7 @@ class _Separated:
     More than b − 1 free rounds are of no use to a neighbour, and count as b − 1.
     """
 
-    rule: Participation
+    limits: Participation
     length: int
     count: NDArray[np.int64]
     left: NDArray[np.int64]
@@ -90,28 +90,28 @@ class _Separated:
     value: NDArray[np.float64]
 
     @classmethod
-    def unused(cls, rule: Participation) -> Self:
+    def unused(cls, limits: Participation) -> Self:
         zero = np.zeros(1, np.int64)
-        return cls(rule, 0, zero, zero, zero, np.zeros(1))
+        return cls(limits, 0, zero, zero, zero, np.zeros(1))
 
     @classmethod
-    def one_round(cls, rule: Participation) -> Self:
-        free = np.array([min(1, rule.min_separation - 1), 0])
-        return cls(rule, 1, np.array([0, 1]), free, free, np.zeros(2))
+    def one_round(cls, limits: Participation) -> Self:
+        free = np.array([min(1, limits.min_separation - 1), 0])
+        return cls(limits, 1, np.array([0, 1]), free, free, np.zeros(2))
 
     def cost(self, later: Self) -> int:
-        counts = self.rule.most_in(self.length + later.length) + 1
+        counts = self.limits.most_in(self.length + later.length) + 1
         lefts = len(np.union1d(self.left, later.left + self.length))
         rights = len(np.union1d(self.right + later.length, later.right))
-        b = self.rule.min_separation
+        b = self.limits.min_separation
         return 8 * len(self.count) * len(later.count) + counts * min(lefts, b) * min(rights, b)
 
     def join(self, later: Self, *, from_start: bool) -> Self:
-        enough = self.rule.min_separation - 1
+        enough = self.limits.min_separation - 1
         apart = self.right[:, None] + later.left >= enough
         apart |= (self.count == 0)[:, None] | (later.count == 0)
         i, j = np.nonzero(
-            apart & (self.count[:, None] + later.count <= self.rule.max_participations)
+            apart & (self.count[:, None] + later.count <= self.limits.max_participations)
         )
         left = np.where(self.count[i] == 0, self.length + later.left[j], self.left[i])
         right = np.where(later.count[j] == 0, self.right[i] + later.length, later.right[j])
@@ -121,7 +121,7 @@ class _Separated:
             np.minimum(right, enough),
             self.value[i] + later.value[j],
         )
-        return type(self)(self.rule, self.length + later.length, *ways)
+        return type(self)(self.limits, self.length + later.length, *ways)
 
     def under_root(self) -> Self:
         return replace(self, value=self.value + self.count**2)
@@ -148,30 +148,30 @@ def _undominated(
 class _Cyclic:
     """value[c, r] is the best for c rounds, all r modulo b from the start. It may skip cycles."""
 
-    rule: Participation
+    limits: Participation
     length: int
     value: NDArray[np.float64]
 
     @classmethod
-    def unused(cls, rule: Participation) -> Self:
-        return cls(rule, 0, np.zeros((1, rule.min_separation)))
+    def unused(cls, limits: Participation) -> Self:
+        return cls(limits, 0, np.zeros((1, limits.min_separation)))
 
     @classmethod
-    def one_round(cls, rule: Participation) -> Self:
-        value = np.zeros((2, rule.min_separation))
+    def one_round(cls, limits: Participation) -> Self:
+        value = np.zeros((2, limits.min_separation))
         value[1, 1:] = -np.inf
-        return cls(rule, 1, value)
+        return cls(limits, 1, value)
 
     def cost(self, later: Self) -> int:
         return self.value.size * (4 + len(later.value) // 10)
 
     def join(self, later: Self, *, from_start: bool) -> Self:
-        value = np.full((len(self.value) + len(later.value), self.rule.min_separation), -np.inf)
+        value = np.full((len(self.value) + len(later.value), self.limits.min_separation), -np.inf)
         for count, row in enumerate(np.roll(later.value, self.length, axis=1)):
             rows = value[count : count + len(self.value)]
             np.maximum(rows, self.value + row, out=rows)
         length = self.length + later.length
-        return type(self)(self.rule, length, value[: self.rule.most_in(length) + 1])
+        return type(self)(self.limits, length, value[: self.limits.most_in(length) + 1])
 
     def under_root(self) -> Self:
         return replace(self, value=self.value + np.arange(len(self.value))[:, None] ** 2)
@@ -222,11 +222,11 @@ class _Search(Generic[_S]):
 
 @lru_cache(maxsize=4)
 def _search(
-    rounds: int, period: int, rule: Participation
+    rounds: int, period: int, limits: Participation
 ) -> _Search[_Cyclic] | _Search[_Separated] | None:
     try:
-        if rule.cyclic:
-            return _Search(_Cyclic.unused(rule), _Cyclic.one_round(rule), rounds, period)
-        return _Search(_Separated.unused(rule), _Separated.one_round(rule), rounds, period)
+        if limits.cyclic:
+            return _Search(_Cyclic.unused(limits), _Cyclic.one_round(limits), rounds, period)
+        return _Search(_Separated.unused(limits), _Separated.one_round(limits), rounds, period)
     except _TooMuchWorkError:
         return None

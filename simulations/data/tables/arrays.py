@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from fl_dpftrl.simulations.data import limits
 from fl_dpftrl.simulations.data.source import DataSource
-from fl_dpftrl.simulations.data.tables.table import Table, first, quoted
+from fl_dpftrl.simulations.data.tables.table import RawTable, first, quoted
 
 
-def read_npz(path: Path, source: DataSource) -> Table:
+def read_npz(path: Path, source: DataSource) -> RawTable:
     """Each array is a column. Pairs such as x_train and x_test make one column, x."""
     name, training = source.data, None
     limits.check_archive(name, path, limits.UNPACKED_BYTES)
@@ -26,7 +26,7 @@ def read_npz(path: Path, source: DataSource) -> Table:
         arrays = {s: _joined(name, s, arrays[f"{s}_train"], arrays[f"{s}_test"]) for s in stems}
     limits.check(name, rows := _common_length(name, arrays), "rows", limits.ROWS)
     columns = {title: _column(array) for title, array in arrays.items()}
-    return Table(name, columns, np.arange(rows) + 1, training)
+    return RawTable(name, columns, np.arange(rows) + 1, training)
 
 
 def _read(archive: zipfile.ZipFile, member: str, name: str) -> NDArray[Any]:
@@ -73,7 +73,7 @@ def _column(array: NDArray[Any]) -> Any:
     return pa.array(values.tolist() if values.dtype.kind in "US" else values)
 
 
-def as_numbers(table: Table, name: str) -> NDArray[Any] | None:
+def as_numbers(table: RawTable, name: str) -> NDArray[Any] | None:
     """A column whose type is numbers, or equally long lists of them, with the shape (n, ...)."""
     values, shape = table.columns[name], [len(table)]
     if not isinstance(values, np.ndarray):

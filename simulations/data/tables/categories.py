@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fl_dpftrl.simulations.data import limits
-from fl_dpftrl.simulations.data.tables.table import MISSING, Table, first, matches, quoted
+from fl_dpftrl.simulations.data.tables.table import MISSING, RawTable, first, matches, quoted
 
 Codes = NDArray[np.int32]
 
@@ -21,7 +21,7 @@ _REGRESSION = "To predict a number, use --task regression."
 
 
 def read_classes(
-    table: Table, name: str, exact: bool, notes: list[str]
+    table: RawTable, name: str, exact: bool, notes: list[str]
 ) -> tuple[Codes, tuple[str, ...]]:
     """Each row's class index, and the sorted classes.
 
@@ -57,7 +57,7 @@ def read_classes(
     return np.array([rank[label] for label in found], np.int32)[codes], tuple(classes)
 
 
-def read_owners(table: Table, name: str, what: str, notes: list[str]) -> Codes:
+def read_owners(table: RawTable, name: str, what: str, notes: list[str]) -> Codes:
     """Each row's user or silo, numbered in the order of their names and not of the rows."""
     codes, found = _number(table, name, what, notes)
     names = pa.array(found)
@@ -77,7 +77,7 @@ def read_owners(table: Table, name: str, what: str, notes: list[str]) -> Codes:
     return np.asarray(pc.rank(names)).astype(np.int32)[codes] - 1
 
 
-def _number(table: Table, name: str, what: str, notes: list[str]) -> tuple[Codes, list[str]]:
+def _number(table: RawTable, name: str, what: str, notes: list[str]) -> tuple[Codes, list[str]]:
     text = table.text(name)
     table.refuse(pc.equal(text, ""), name, f"the {what} is missing. Fill it in, or remove the row.")
     encoded = text.dictionary_encode()

@@ -16,7 +16,7 @@ from fl_dpftrl.simulations.data.tables.kinds import parse_columns
 from fl_dpftrl.simulations.data.tables.table import (
     MISSING,
     NO_LABEL,
-    Table,
+    RawTable,
     among,
     first,
     listed,
@@ -28,7 +28,7 @@ _LARGEST = 1e30
 _TOTAL = r"^((grand|sub)[ -]?)?(totals?|sum|summe|gesamt):?$"
 
 
-def labelled_rows(table: Table, source: DataSource) -> LabelledRows:
+def labelled_rows(table: RawTable, source: DataSource) -> LabelledRows:
     if not table.columns:
         raise ValueError(f"{table.name} is empty.")
     label = table.find(source.label, "label_column")
@@ -80,7 +80,7 @@ def labelled_rows(table: Table, source: DataSource) -> LabelledRows:
     return LabelledRows(features, labels, classes, users, in_test, tuple(notes), silos)
 
 
-def _read_numbers(table: Table, names: list[str], source: DataSource) -> tuple[Blocks, Blocks]:
+def _read_numbers(table: RawTable, names: list[str], source: DataSource) -> tuple[Blocks, Blocks]:
     """The columns that are or spell numbers, and those that hold dates."""
     numbers = {name: block for name in names if (block := as_numbers(table, name)) is not None}
     spelled, days = parse_columns(table, [name for name in names if name not in numbers], source)
@@ -93,7 +93,7 @@ def _read_numbers(table: Table, names: list[str], source: DataSource) -> tuple[B
     return numbers, days
 
 
-def _refuse_totals(table: Table, numbers: Blocks) -> None:
+def _refuse_totals(table: RawTable, numbers: Blocks) -> None:
     """A last row that sums the others would pass for one more user or class."""
     for name, column in table.columns.items() if table.separator else ():
         if column.type == "string" and matches(column[-1:].fill_null(""), _TOTAL)[0]:
@@ -104,7 +104,7 @@ def _refuse_totals(table: Table, numbers: Blocks) -> None:
                 table.refuse(last_row, name, "{} marks a row of totals. Remove it.")
 
 
-def _measurements(table: Table, name: str, values: NDArray[Any] | None) -> NDArray[Any]:
+def _measurements(table: RawTable, name: str, values: NDArray[Any] | None) -> NDArray[Any]:
     if values is None:
         raise ValueError(
             f"{table.name}: regression needs one number in each row of {quoted(name)}. For "
@@ -116,7 +116,7 @@ def _measurements(table: Table, name: str, values: NDArray[Any] | None) -> NDArr
     return labels
 
 
-def _read_silos(table: Table, name: str, users: Codes | None, notes: list[str]) -> Codes:
+def _read_silos(table: RawTable, name: str, users: Codes | None, notes: list[str]) -> Codes:
     silos = read_owners(table, name, "silo", notes)
     if users is not None:
         first_rows = np.unique(users, return_index=True)[1][users]

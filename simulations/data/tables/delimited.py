@@ -16,10 +16,10 @@ import pyarrow.csv
 from fl_dpftrl.simulations.data import limits
 from fl_dpftrl.simulations.data.source import DataSource
 from fl_dpftrl.simulations.data.tables import header
-from fl_dpftrl.simulations.data.tables.table import Table, check_distinct, plain, quoted, trimmed
+from fl_dpftrl.simulations.data.tables.table import RawTable, check_distinct, plain, quoted, trimmed
 
 
-def read_delimited(data: bytes, separators: str, source: DataSource) -> Table:
+def read_delimited(data: bytes, separators: str, source: DataSource) -> RawTable:
     """Read UTF-8 text whose cells lie between one of `separators`."""
     name = source.data
     for line in itertools.islice(io.BytesIO(data), header.WITHIN):
@@ -56,7 +56,7 @@ def _check_quotes(data: bytes, separator: str, above: int, name: str) -> None:
         ) from None
 
 
-def _parse(data: bytes, separator: str, above: int, names: list[str], name: str) -> Table:
+def _parse(data: bytes, separator: str, above: int, names: list[str], name: str) -> RawTable:
     """The rows below row `above`, numbered as a spreadsheet shows them."""
     skipped, ragged = [], []
 
@@ -94,10 +94,10 @@ def _parse(data: bytes, separator: str, above: int, names: list[str], name: str)
     if f'{separator} "'.encode() in data:  # Arrow keeps quotes that follow a space.
         cells = [pc.replace_substring_regex(each, '^ +"([^"]*)" *$', r"\1") for each in cells]
     columns = dict(zip(titles, map(trimmed, cells), strict=True))
-    return Table(name, columns, numbers[start:], separator=separator)
+    return RawTable(name, columns, numbers[start:], separator=separator)
 
 
-def _tidy(table: Table, names: list[str], source: DataSource) -> Table:
+def _tidy(table: RawTable, names: list[str], source: DataSource) -> RawTable:
     """Leave out blank rows, repeated headers, and columns that have no name."""
 
     def rows_that_are(cells: list[str]) -> Any:

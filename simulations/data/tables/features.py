@@ -18,7 +18,7 @@ from fl_dpftrl.simulations.data.federation import Indices
 from fl_dpftrl.simulations.data.labelled import Features, Images
 from fl_dpftrl.simulations.data.source import DataSource
 from fl_dpftrl.simulations.data.tables import dates
-from fl_dpftrl.simulations.data.tables.table import Table, listed, plain, quoted
+from fl_dpftrl.simulations.data.tables.table import RawTable, listed, plain, quoted
 
 # Signs are words too, so that A+ differs from A-. So is each Chinese or Japanese character.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
@@ -47,7 +47,7 @@ Blocks = dict[str, NDArray[Any]]
 
 
 def features_of(
-    table: Table,
+    table: RawTable,
     names: list[str],
     numbers: Blocks,
     days: Blocks,
@@ -92,7 +92,7 @@ def features_of(
     return features
 
 
-def _images(table: Table, name: str, pixels: NDArray[Any], source: DataSource) -> Images:
+def _images(table: RawTable, name: str, pixels: NDArray[Any], source: DataSource) -> Images:
     if pixels.ndim > 4:
         raise ValueError(
             f"{table.name}: images must have the shape (n, height, width) or (n, height, width, "

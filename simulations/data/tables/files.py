@@ -19,13 +19,13 @@ from fl_dpftrl.simulations.data import limits
 from fl_dpftrl.simulations.data.source import DataSource
 from fl_dpftrl.simulations.data.tables.arrays import read_npz
 from fl_dpftrl.simulations.data.tables.delimited import read_delimited
-from fl_dpftrl.simulations.data.tables.table import Table, check_distinct, listed, plain, quoted
+from fl_dpftrl.simulations.data.tables.table import RawTable, check_distinct, listed, plain, quoted
 
 # A workbook with a part that is missing, or is not XML, raises KeyError or SyntaxError.
 _DAMAGED = (pa.ArrowException, BadZipFile, zlib.error, OSError, EOFError, KeyError, SyntaxError)
 
 
-def read_file(path: Path, source: DataSource) -> Table:
+def read_file(path: Path, source: DataSource) -> RawTable:
     readers = {
         **dict.fromkeys((".csv", ".tsv", ".txt", ".data"), _read_text),
         **dict.fromkeys((".parquet", ".pq"), _read_parquet),
@@ -60,11 +60,11 @@ def _as_utf8(path: Path, source: DataSource) -> bytes:
     return (text.removeprefix("\ufeff").rstrip("\n") + "\n").encode()
 
 
-def _read_text(path: Path, source: DataSource) -> Table:
+def _read_text(path: Path, source: DataSource) -> RawTable:
     return read_delimited(_as_utf8(path, source), "\t;|, ", source)
 
 
-def _read_json_lines(path: Path, source: DataSource) -> Table:
+def _read_json_lines(path: Path, source: DataSource) -> RawTable:
     data = _as_utf8(path, source)
     keys = {key[1] for key in re.finditer(rb'[{,]\s*"((?:[^"\\]|\\.)*+)"\s*:', data)}
     limits.check_table(source.data, data.count(b"\n"), len(keys))
@@ -79,7 +79,7 @@ def _read_json_lines(path: Path, source: DataSource) -> Table:
         key: _json_column(key, [record.get(key) for record in records.values()], source)
         for key in dict.fromkeys(key for record in records.values() for key in record)
     }
-    return Table(source.data, columns, np.array(list(records)), separator="\t")
+    return RawTable(source.data, columns, np.array(list(records)), separator="\t")
 
 
 def _json_column(key: str, values: list[Any], source: DataSource) -> Any:
@@ -101,7 +101,7 @@ def _json_column(key: str, values: list[Any], source: DataSource) -> Any:
     )
 
 
-def _read_parquet(path: Path, source: DataSource) -> Table:
+def _read_parquet(path: Path, source: DataSource) -> RawTable:
     with pyarrow.parquet.ParquetFile(path) as file:
         name, metadata = source.data, file.metadata
         limits.check_table(name, metadata.num_rows, metadata.num_columns)
@@ -115,10 +115,10 @@ def _read_parquet(path: Path, source: DataSource) -> Table:
     index = [title for title in table.column_names if title.startswith("__index_level_")]
     columns = {title: table[title].combine_chunks() for title in table.drop(index).column_names}
     notes = ("The unnamed pandas index was left out.",) if index else ()
-    return Table(name, columns, np.arange(len(table)) + 1, notes=notes)
+    return RawTable(name, columns, np.arange(len(table)) + 1, notes=notes)
 
 
-def _read_workbook(path: Path, source: DataSource) -> Table:
+def _read_workbook(path: Path, source: DataSource) -> RawTable:
     """A sheet is written out as text, so that it is read by the same rules as a CSV file."""
     import openpyxl  # Slow to import, and no other format needs it.
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fl_dpftrl.simulations.data.source import DataSource
 from fl_dpftrl.simulations.data.tables import dates
-from fl_dpftrl.simulations.data.tables.table import MISSING, Table, among, first, matches
+from fl_dpftrl.simulations.data.tables.table import MISSING, RawTable, among, first, matches
 
 _GROUP_MARK = r"['’\p{Zs}]"
 # Signs, digits and marks, perhaps with a unit that a spreadsheet's cell format added.
@@ -40,7 +40,7 @@ Spelled = tuple[NDArray[np.int32], dict[str, Values]]
 
 
 def parse_columns(
-    table: Table, names: list[str], source: DataSource
+    table: RawTable, names: list[str], source: DataSource
 ) -> tuple[dict[str, Values], dict[str, Values]]:
     """The columns that are mostly numbers, and those that are mostly dates, in days since 1970."""
     numbers, days = {}, dict[str, Values]()
@@ -54,7 +54,7 @@ def parse_columns(
 
 
 def _examine(
-    table: Table, name: str, encoded: Any, option: str, source: DataSource
+    table: RawTable, name: str, encoded: Any, option: str, source: DataSource
 ) -> Spelled | None:
     cells, codes = encoded.dictionary, np.asarray(encoded.indices)
     missing = among(cells, MISSING)
@@ -93,7 +93,7 @@ def _numbers(cells: Any, typical: int) -> dict[str, Values]:
 
 
 def _settle(
-    table: Table, columns: dict[str, Spelled], option: str, source: DataSource
+    table: RawTable, columns: dict[str, Spelled], option: str, source: DataSource
 ) -> dict[str, Values]:
     """Read the columns by the one convention that `option` names, or that all their cells fit."""
     given = getattr(source, option)

@@ -17,7 +17,7 @@ MISSING = (*NO_LABEL, "none", "-", "–", "—", ".")  # These may also be real 
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class RawTable:
     """A column is an Arrow array with one value a row, or a NumPy array with several.
 
     `row_numbers` are the file's own. Rows after number `last_training_row` are the source's test
@@ -34,7 +34,7 @@ class Table:
     def __len__(self) -> int:
         return len(self.row_numbers)
 
-    def without(self, rows: NDArray[np.bool_], what: str | None = None) -> "Table":
+    def without(self, rows: NDArray[np.bool_], what: str | None = None) -> "RawTable":
         """Leave rows out. With `what`, the notes count them."""
         if not rows.any():
             return self

@@ -15,7 +15,7 @@ from fl_dpftrl.simulations.learners.apps.app import App
 from fl_dpftrl.simulations.learners.apps.fingerprint import fingerprint
 from fl_dpftrl.simulations.learners.apps.nodes import AppNodes
 from fl_dpftrl.simulations.learners.contract import Scores
-from fl_dpftrl.simulations.learners.generators import borrowed_generators, seed_generators
+from fl_dpftrl.simulations.learners.seeding import borrowed_generators, seed_generators
 from fl_dpftrl.simulations.network.nodes import Train
 from fl_dpftrl.simulations.user_functions import load_function
 

@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from fl_dpftrl.silos.findings import log as silo_log
-from fl_dpftrl.simulations.learners.generators import borrowed_generators, seed_generators
+from fl_dpftrl.simulations.learners.seeding import borrowed_generators, seed_generators
 from fl_dpftrl.simulations.network.nodes import Node, train_message, weighing
 
 

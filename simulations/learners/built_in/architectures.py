@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from fl_dpftrl.simulations.backend import keras
+from fl_dpftrl.simulations.learners.built_in.backend import keras
 from fl_dpftrl.simulations.user_functions import load_function
 
 Shape = tuple[int, ...]

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from fl_dpftrl.simulations.backend import keras, tf
 from fl_dpftrl.simulations.data import Examples
 from fl_dpftrl.simulations.learners.built_in.architectures import Shape, build
+from fl_dpftrl.simulations.learners.built_in.backend import keras, tf
 from fl_dpftrl.simulations.learners.built_in.weights import Weights
 
 _EVALUATION_BATCH = 2048

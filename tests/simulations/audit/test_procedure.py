@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, 
 
 from fl_dpftrl.simulations.audit import audit
 from fl_dpftrl.simulations.audit.canaries import measure_response
-from fl_dpftrl.simulations.audit.schedule import find_rule
+from fl_dpftrl.simulations.audit.schedule import find_limits
 from fl_dpftrl.strategies import DPFTRL, AdaptiveClipping
 from tests.simulations.audit.subjects import flowers, ours, plan_for, scouted, verdicts
 
@@ -27,7 +27,7 @@ def test_the_response_found_from_outside_gives_the_plans_worst_case(arguments):
     rates = [1, 0.1, 3, 1, 0.5, 2]
     build = ours(plan, clipping_norm=0.01, server_momentum=0.9, server_learning_rate=rates)
     subject = scouted(build)
-    response = measure_response(subject, find_rule(subject), np.random.default_rng(0))
+    response = measure_response(subject, find_limits(subject), np.random.default_rng(0))
 
     matrix = plan.noise_multiplier * plan.noising_matrix()
     precision = np.linalg.inv(matrix @ matrix.T)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fl_dpftrl.privacy.participation import Participation
-from fl_dpftrl.simulations.audit.schedule import find_rule, worst_pattern
+from fl_dpftrl.simulations.audit.schedule import find_limits, worst_pattern
 from fl_dpftrl.strategies import DPFTRL
 from tests.simulations.audit.subjects import flowers, ours, plan_for, scouted
 
@@ -22,13 +22,13 @@ from tests.simulations.audit.subjects import flowers, ours, plan_for, scouted
 )
 def test_the_rule_is_found_by_trying(arguments, rule):
     build = ours(plan_for(rounds=9, **arguments), num_sampled_clients=20)
-    assert find_rule(scouted(build)) == rule
+    assert find_limits(scouted(build)) == rule
 
 
 def test_a_strategy_that_would_wait_for_ever_has_its_rule_found_too():
     plan = plan_for(rounds=4, min_separation=2)
     build = ours(plan, num_sampled_clients=20, cohort_timeout=None)
-    assert find_rule(scouted(build)) == Participation(2, 2)
+    assert find_limits(scouted(build)) == Participation(2, 2)
 
 
 def test_a_limit_that_gives_way_when_nodes_are_scarce_is_no_limit():
@@ -45,14 +45,14 @@ def test_a_limit_that_gives_way_when_nodes_are_scarce_is_no_limit():
             return messages
 
     build = ours(plan_for(rounds=4, min_separation=1), GivesWay, num_sampled_clients=20)
-    assert find_rule(scouted(build)) == Participation(1, 4)
+    assert find_limits(scouted(build)) == Participation(1, 4)
 
 
 def test_flowers_strategy_is_steered_unless_it_samples_a_fraction():
-    assert find_rule(scouted(flowers(cohort=5), rounds=4)) == Participation(1, 4)
+    assert find_limits(scouted(flowers(cohort=5), rounds=4)) == Participation(1, 4)
     sampling = scouted(flowers(cohort=5, fraction_train=0.25), rounds=8)
     assert (sampling.population, sampling.steerable) == (20, False)
-    assert 1 < find_rule(sampling).max_participations < 8
+    assert 1 < find_limits(sampling).max_participations < 8
 
 
 def allowed_patterns(rounds, rule):

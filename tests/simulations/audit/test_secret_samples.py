@@ -6,7 +6,7 @@ import pytest
 from fl_dpftrl.privacy.rules.grouped import Sampled
 from fl_dpftrl.simulations.audit.canaries import measure_response, rehearse
 from fl_dpftrl.simulations.audit.measuring import measure
-from fl_dpftrl.simulations.audit.schedule import find_rule
+from fl_dpftrl.simulations.audit.schedule import find_limits
 from fl_dpftrl.simulations.audit.secret_samples import blind_lower_bound
 from fl_dpftrl.strategies import DPFTRL
 from tests.simulations.audit.subjects import ours, sampled_plan, scouted
@@ -18,7 +18,7 @@ def measured(actual, stated):
 
     subject = scouted(ours(actual, States))
     rng, claim = np.random.default_rng(0), (stated.epsilon, stated.delta)
-    return measure(subject, find_rule(subject), lambda _: claim, 5000, rng, lambda *_: None)
+    return measure(subject, find_limits(subject), lambda _: claim, 5000, rng, lambda *_: None)
 
 
 def test_the_estimate_meets_a_true_claim_that_the_unamplified_noise_would_not():
@@ -52,7 +52,7 @@ def test_more_bands_than_groups_are_refuted_though_each_round_has_its_noise(monk
 def test_the_lower_bound_alone_refutes_a_sample_that_takes_everyone(monkeypatch):
     plan = sampled_plan(epsilon=0.8, population=1000, mechanism="independent", bands=None)
     subject, rng = scouted(ours(plan)), np.random.default_rng(0)
-    response = measure_response(subject, find_rule(subject), rng)
+    response = measure_response(subject, find_limits(subject), rng)
     whitener, _ = rehearse(subject, response, rng)
 
     def bound():

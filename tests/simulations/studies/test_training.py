@@ -56,7 +56,7 @@ def test_the_seed_alone_decides_a_run(name):
 def test_flower_is_charged_what_its_own_accountant_says():
     # Flower's accountant gives ε = 96.1 for 100 rounds at multiplier 1.
     (row,) = make_contenders(Study(strategy="flower-dp", epsilon=96.1), World(2000))
-    assert row.set_up(row.start).noise_multiplier == pytest.approx(1, abs=1e-3)
+    assert row.prepare(row.start).noise_multiplier == pytest.approx(1, abs=1e-3)
 
     record = run("flower-dp").record
     assert "ε = 8 at δ = 1e-05 for the 9 rounds" in record["statement"]
@@ -72,7 +72,7 @@ def test_the_recorded_plan_is_the_one_that_ran():
 def test_a_row_with_an_adaptive_norm_is_not_planned_for_momentum():
     (row,) = make_contenders(Study(strategy="blt", adaptive_clipping=0.01), World(2000))
     assert row.start.server_momentum == 0.9
-    assert not row.set_up(row.start).plan.arguments["momentum"]
+    assert not row.prepare(row.start).plan.arguments["momentum"]
 
 
 def test_a_sampled_row_is_a_plan_whose_cohort_varies_around_its_size_when_nodes_are_offline():

@@ -16,7 +16,7 @@ HEAVY_NOISE = {"clipping_norm": 5.0, "num_sampled_clients": 3, "seed": 0}
 
 class Network:
     def __init__(self, dtype):
-        from fl_dpftrl.simulations.backend import keras
+        from fl_dpftrl.simulations.learners.built_in.backend import keras
 
         keras.utils.set_random_seed(0)
         layers = [keras.Input((4,)), keras.layers.Dense(16, dtype=dtype)]

@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import DifferentialPrivacyClientSideFixedClipping, 
 from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.simulations.audit.probes.replies import probe_replies
 from fl_dpftrl.simulations.audit.probes.runs import probe_runs
-from fl_dpftrl.simulations.audit.schedule import find_rule
+from fl_dpftrl.simulations.audit.schedule import find_limits
 from fl_dpftrl.strategies import DPFTRL, AdaptiveClipping
 from tests.simulations.audit.subjects import flowers, ours, plan_for, scouted, verdicts
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def probed(build, **arguments):
     subject = scouted(build, **arguments)
     replies = probe_replies(subject, np.random.default_rng(0))
-    return verdicts([*replies, *probe_runs(subject, find_rule(subject), refuted=False)])
+    return verdicts([*replies, *probe_runs(subject, find_limits(subject), refuted=False)])
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_noise_that_two_arrays_share_is_found():
             return ArrayRecord({**arrays, "output.bias": copy}), metrics
 
     subject = scouted(ours(plan_for(), SharesNoise))
-    assert verdicts(probe_runs(subject, find_rule(subject), False)) == {"repeated-noise": "fail"}
+    assert verdicts(probe_runs(subject, find_limits(subject), False)) == {"repeated-noise": "fail"}
 
 
 def test_what_cannot_be_tried_or_seen_is_inconclusive_and_not_a_pass():

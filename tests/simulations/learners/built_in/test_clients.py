@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from fl_dpftrl.simulations.backend import keras
 from fl_dpftrl.simulations.learners.built_in import clients
 from fl_dpftrl.simulations.learners.built_in.architectures import build
+from fl_dpftrl.simulations.learners.built_in.backend import keras
 from fl_dpftrl.simulations.learners.built_in.clients import model_for
 from tests.simulations.small import CLASSES, blobs, trained
 

@@ -18,7 +18,7 @@ _FIXED_MECHANISMS = ("independent", "prefix", "tree-plain", "tree")
 
 
 @dataclass(frozen=True)
-class Setup:
+class ReadyStrategy:
     strategy: Callable[[int], Strategy]
     """Takes a seed."""
     noise_multiplier: float
@@ -32,7 +32,7 @@ class Setup:
     """What a deployment would give the strategy besides the plan."""
 
 
-def rule_of(name: str) -> dict[str, Any]:
+def planning_of(name: str) -> dict[str, Any]:
     """What a contender's name says to `make_plan`."""
     if name in SAMPLED:
         return {"mechanism": name.removesuffix("-sampled"), "participation": "sampled"}
@@ -44,14 +44,14 @@ def with_plan(
     planning: dict[str, Any],
     arguments: dict[str, Any],
     available: int,
-) -> Setup:
+) -> ReadyStrategy:
     """One of our strategies, under a plan that is made for its server's momentum."""
     # Such a plan has more noise in each round and cancels more of it, which a moving norm spoils.
     adaptive = isinstance(arguments["clipping_norm"], AdaptiveClipping)
     if planning["mechanism"] not in _FIXED_MECHANISMS and not adaptive:
         planning = planning | {"momentum": arguments["server_momentum"]}
     plan, epsilon_after = plan_for(planning)
-    return Setup(
+    return ReadyStrategy(
         lambda seed: strategy(plan, **arguments | without_waiting(available), seed=seed),
         plan.noise_multiplier,
         epsilon_after,

@@ -3,13 +3,19 @@
 from typing import Any
 
 from fl_dpftrl.simulations.network.world import World
+from fl_dpftrl.simulations.studies.preparing.ready import (
+    SAMPLED,
+    ReadyStrategy,
+    planning_of,
+    with_plan,
+)
 from fl_dpftrl.simulations.studies.settings import Study
-from fl_dpftrl.simulations.studies.setups.setup import SAMPLED, Setup, rule_of, with_plan
 from fl_dpftrl.strategies import DPFTRL, AdaptiveClipping
 
 
-def planned(name: str, study: Study, world: World, epsilon: float, settings: Any) -> Setup:
-    planning = {"rounds": study.rounds, "epsilon": epsilon, "delta": study.delta} | rule_of(name)
+def planned(name: str, study: Study, world: World, epsilon: float, settings: Any) -> ReadyStrategy:
+    planning = {"rounds": study.rounds, "epsilon": epsilon, "delta": study.delta}
+    planning |= planning_of(name)
     if name in SAMPLED:
         # Planning for the nodes that are online keeps the cohort full. It never changes ε.
         planning |= {"population": world.online_count, "cohort": study.cohort}

@@ -19,13 +19,13 @@ from flwr.serverapp.strategy import (
     Strategy,
 )
 
-from fl_dpftrl.plans.statement import format_up
+from fl_dpftrl.privacy.accounting import format_up
 from fl_dpftrl.simulations.network.world import World
+from fl_dpftrl.simulations.studies.preparing.ready import ReadyStrategy
 from fl_dpftrl.simulations.studies.settings import Study
-from fl_dpftrl.simulations.studies.setups.setup import Setup
 
 
-def non_private(study: Study, world: World, epsilon: None, settings: Any) -> Setup:
+def non_private(study: Study, world: World, epsilon: None, settings: Any) -> ReadyStrategy:
     def strategy(seed: int) -> Strategy:
         return FedAvgM(
             **_exactly(study.cohort),
@@ -34,10 +34,10 @@ def non_private(study: Study, world: World, epsilon: None, settings: Any) -> Set
         )
 
     statement = "Flower's FedAvgM, with no clipping and no noise. There is no guarantee."
-    return Setup(strategy, 0.0, lambda _: math.inf, lambda _: statement)
+    return ReadyStrategy(strategy, 0.0, lambda _: math.inf, lambda _: statement)
 
 
-def flower_dp(study: Study, world: World, epsilon: float, settings: Any) -> Setup:
+def flower_dp(study: Study, world: World, epsilon: float, settings: Any) -> ReadyStrategy:
     config = PrivacyConfig(
         study.delta,
         world.population,
@@ -71,7 +71,7 @@ def flower_dp(study: Study, world: World, epsilon: float, settings: Any) -> Setu
             f"{spent.num_releases:,} rounds that it released."
         )
 
-    return Setup(strategy, multiplier, epsilon_after, statement)
+    return ReadyStrategy(strategy, multiplier, epsilon_after, statement)
 
 
 @functools.cache

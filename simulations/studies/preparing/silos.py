@@ -4,37 +4,38 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from fl_dpftrl.plans.statement import format_up
+from fl_dpftrl.privacy.accounting import format_up
 from fl_dpftrl.simulations.network.world import World
-from fl_dpftrl.simulations.studies.settings import Study
-from fl_dpftrl.simulations.studies.setups.setup import (
-    Setup,
+from fl_dpftrl.simulations.studies.preparing.ready import (
+    ReadyStrategy,
     plan_for,
-    rule_of,
+    planning_of,
     with_plan,
     without_waiting,
 )
+from fl_dpftrl.simulations.studies.settings import Study
 from fl_dpftrl.strategies import SiloDPFTRL
 
 _NO_CLIPPING = 1e9
 _DP_SGD = {"participation": "sampled", "mechanism": "independent"}
 
 
-def planned(name: str, study: Study, world: World, epsilon: float, settings: Any) -> Setup:
-    planning = _planning(study, world) | {"epsilon": epsilon} | rule_of(name)
+def planned(name: str, study: Study, world: World, epsilon: float, settings: Any) -> ReadyStrategy:
+    planning = _planning(study, world) | {"epsilon": epsilon} | planning_of(name)
     if name != "auto":  # That one also chooses the rule.
         planning.setdefault("participation", "separated")
     arguments = _arguments(settings) | {"min_available_nodes": world.population}
     return with_plan(SiloDPFTRL, planning, arguments, available=world.population)
 
 
-def non_private(study: Study, world: World, epsilon: None, settings: Any) -> Setup:
+def non_private(study: Study, world: World, epsilon: None, settings: Any) -> ReadyStrategy:
     settings = replace(settings, clipping_norm=_NO_CLIPPING)
     statement = "SGD on the silos' records, with no clipping and no noise. There is no guarantee."
-    return Setup(_dp_sgd(study, world, 0.0, settings), 0.0, lambda _: math.inf, lambda _: statement)
+    strategy = _dp_sgd(study, world, 0.0, settings)
+    return ReadyStrategy(strategy, 0.0, lambda _: math.inf, lambda _: statement)
 
 
-def noise_in_each_silo(study: Study, world: World, epsilon: float, settings: Any) -> Setup:
+def noise_in_each_silo(study: Study, world: World, epsilon: float, settings: Any) -> ReadyStrategy:
     """Each silo runs DP-SGD by itself, and the server adds up their noisy sums.
 
     The independent Gaussian noise of k silos adds up to one draw that is √k times as large. Adding
@@ -52,7 +53,7 @@ def noise_in_each_silo(study: Study, world: World, epsilon: float, settings: Any
         "as one sum. The run is seeded, and whoever knows the seed can remove the noise."
     )
     strategy = _dp_sgd(study, world, total, settings)
-    return Setup(strategy, own.noise_multiplier, epsilon_after, lambda _: statement)
+    return ReadyStrategy(strategy, own.noise_multiplier, epsilon_after, lambda _: statement)
 
 
 def _dp_sgd(study: Study, world: World, multiplier: float, settings: Any) -> Any:
