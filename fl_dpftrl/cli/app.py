@@ -16,7 +16,7 @@ from fl_dpftrl.cli.status import status
 from fl_dpftrl.cli.study import study
 from fl_dpftrl.cli.theory import theory
 from fl_dpftrl.cli.total import total
-from fl_dpftrl.spelling import SPELL_OUT
+from fl_dpftrl.spelling import printable
 
 app = typer.Typer(
     help="Differentially private federated learning for Flower, with correlated noise.",
@@ -43,7 +43,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors=SPELL_OUT)
+            stream.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(arguments or ["--help"], prog_name="fl-dpftrl", standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -57,6 +57,6 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 
 def _refuse(reason: str) -> NoReturn:
-    line = " ".join(reason.split())
+    line = printable(" ".join(reason.split()))
     print("error:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in line), file=sys.stderr)
     sys.exit(2)

@@ -9,14 +9,15 @@ from typing import Annotated, Any, cast
 import typer
 
 from fl_dpftrl import checks
-from fl_dpftrl.cli import plan_options as options
 from fl_dpftrl.cli.options import Json
 from fl_dpftrl.cli.output import print_json, progress_bars
+from fl_dpftrl.cli.plan_options import plan_arguments, with_plan_options
 
 _DEFAULTS: dict[str, Any] = {"rounds": 12, "epsilon": 2.0, "delta": 1e-5, "cohort": 250}
 _COHORTS = 8  # In the population of a plan that needs one.
 
 
+@with_plan_options
 def audit(
     context: typer.Context,
     strategy: Annotated[
@@ -42,51 +43,26 @@ def audit(
         int | None, typer.Option(help="The number of rounds. Default: 12, or the strategy's own.")
     ] = None,
     delta: Annotated[
-        float | None, typer.Option(help="The δ of the claim. Default: the strategy's, or 1e-5.")
+        float | None, typer.Option(help="The claim's delta. Default: the strategy's, or 1e-5.")
     ] = None,
-    population: options.Population = None,
-    cohort: options.Cohort = None,
-    epsilon: Annotated[float | None, typer.Option(help="The plan's ε. Default: 2.")] = None,
-    noise_multiplier: options.NoiseMultiplier = None,
-    min_separation: options.MinSeparation = None,
-    max_participations: options.MaxParticipations = None,
-    unit: options.Unit = "node",
-    participation: options.AnyParticipation = None,
-    mechanism: options.Mechanism = "auto",
-    max_buffers: options.MaxBuffers = "16",
-    bands: options.Bands = None,
-    restart_every: options.RestartEvery = None,
-    objective: options.Objective = "mean",
-    window: options.Window = None,
-    momentum: options.Momentum = 0.0,
-    learning_rates: options.LearningRates = None,
+    population: Annotated[
+        int | None,
+        typer.Option(help="The nodes that can be counted on. With --cohort, gives the separation."),
+    ] = None,
+    cohort: Annotated[int | None, typer.Option(help="The nodes in a round.")] = None,
+    epsilon: Annotated[float | None, typer.Option(help="The plan's budget. Default: 2.")] = None,
     seed: Annotated[
         int | None, typer.Option(help="Seeds the audit, and the noise unless --strategy is given.")
     ] = None,
     json: Json = False,
+    **options: Any,
 ) -> None:
-    """Measure a strategy's ε with canary nodes. Exits 1 if the claim or a probe fails."""
+    """Measure a strategy's epsilon with canary nodes. Exits 1 if the claim or a probe fails."""
     from fl_dpftrl.simulations.audit.procedure import ARRAYS, METRICS
     from fl_dpftrl.simulations.audit.procedure import audit as run_audit
     from fl_dpftrl.simulations.user_functions import load_function
 
-    plan_only = {
-        "cohort": cohort,
-        "epsilon": epsilon,
-        "noise_multiplier": noise_multiplier,
-        "min_separation": min_separation,
-        "max_participations": max_participations,
-        "unit": unit,
-        "participation": participation,
-        "mechanism": options.parse_mechanism(mechanism),
-        "max_buffers": options.parse_max_buffers(max_buffers),
-        "bands": bands,
-        "restart_every": restart_every,
-        "objective": objective,
-        "window": window,
-        "momentum": momentum,
-        "learning_rates": options.parse_learning_rates(learning_rates),
-    }
+    plan_only = {"cohort": cohort, "epsilon": epsilon} | plan_arguments(options)
     # A strategy's own prints must not end up in the JSON.
     with redirect_stdout(sys.stderr):
         if strategy is None:

@@ -20,6 +20,11 @@ def print_json(document: Mapping[str, Any]) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
+def print_lines(*lines: str) -> None:
+    """Print text that has its line breaks already."""
+    print(printable("\n".join(lines)))
+
+
 def print_text(text: str) -> None:
     """Print a paragraph, wrapped to the terminal."""
     _console().print(printable(text))

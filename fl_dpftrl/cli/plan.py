@@ -7,8 +7,10 @@ import typer
 from rich.filesize import decimal
 
 from fl_dpftrl import checks
-from fl_dpftrl.cli import options, plan_options, plan_sizing
+from fl_dpftrl.cli import plan_sizing
+from fl_dpftrl.cli.options import Delta, Json, Rounds
 from fl_dpftrl.cli.output import print_json, print_table, print_text
+from fl_dpftrl.cli.plan_options import plan_arguments, with_plan_options
 
 if TYPE_CHECKING:
     from fl_dpftrl import Plan
@@ -17,29 +19,34 @@ _DEFAULT_EPSILON = 2.0
 _BYTES_PER_PARAMETER = 4
 
 
+@with_plan_options
 def plan(
-    rounds: options.Rounds = 100,
+    rounds: Rounds = 100,
     epsilon: Annotated[
         float | None,
-        typer.Option(help=f"The privacy budget ε of the whole run. Default: {_DEFAULT_EPSILON:g}."),
+        typer.Option(help=f"The privacy budget of the whole run. Default: {_DEFAULT_EPSILON:g}."),
     ] = None,
-    delta: options.Delta = 1e-5,
-    noise_multiplier: plan_options.NoiseMultiplier = None,
-    min_separation: plan_options.MinSeparation = None,
-    max_participations: plan_options.MaxParticipations = None,
-    population: plan_options.Populations = None,
-    cohort: plan_options.Cohorts = None,
-    online_share: plan_options.OnlineShare = 1.0,
-    unit: plan_options.Unit = "node",
-    participation: plan_options.AnyParticipation = None,
-    mechanism: plan_options.Mechanism = "auto",
-    max_buffers: plan_options.MaxBuffers = "16",
-    bands: plan_options.Bands = None,
-    restart_every: plan_options.RestartEvery = None,
-    objective: plan_options.Objective = "mean",
-    window: plan_options.Window = None,
-    momentum: plan_options.Momentum = 0.0,
-    learning_rates: plan_options.LearningRates = None,
+    delta: Delta = 1e-5,
+    population: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="N,M,...",
+            help="The nodes, or with --unit record the people. With --cohort, gives the "
+            "separation. Several are set side by side, and the statement is for the first.",
+        ),
+    ] = None,
+    cohort: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="N,M,...", help="How many a round takes: one number, or one a population."
+        ),
+    ] = None,
+    online_share: Annotated[
+        float,
+        typer.Option(
+            help="The share of the population that is online at a time. Plans count on it."
+        ),
+    ] = 1.0,
     parameters: Annotated[
         int | None,
         typer.Option(
@@ -47,45 +54,38 @@ def plan(
         ),
     ] = None,
     save: Annotated[Path | None, typer.Option(help="Write the chosen plan to this file.")] = None,
-    as_json: options.Json = False,
+    as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Compare the mechanisms for a run, and print the privacy statement of the chosen one."""
     from fl_dpftrl import make_plan
     from fl_dpftrl.mechanisms import MECHANISMS
 
-    sizes = plan_options.parse_sizes(population or [], cohort or [], online_share)
+    sizes = plan_sizing.parse_sizes(population or [], cohort or [], online_share)
     if save is not None and len(sizes) > 1:
         raise ValueError("--save writes one plan, so give one --population with it.")
-    shared: dict[str, Any] = {
-        "rounds": rounds,
-        "epsilon": _DEFAULT_EPSILON if epsilon is None and noise_multiplier is None else epsilon,
-        "delta": delta,
-        "noise_multiplier": noise_multiplier,
-        "min_separation": min_separation,
-        "max_participations": max_participations,
-        "population": sizes[0].online if sizes else None,
-        "unit": unit,
-        "cohort": sizes[0].cohort if sizes else None,
-        "participation": participation,
-        "max_buffers": plan_options.parse_max_buffers(max_buffers),
-        "objective": objective,
-        "window": window,
-        "momentum": momentum,
-        "learning_rates": plan_options.parse_learning_rates(learning_rates),
-    }
-    own = {"bands": bands, "restart_every": restart_every}
+    if epsilon is None and options["noise_multiplier"] is None:
+        epsilon = _DEFAULT_EPSILON
+    shared = plan_arguments(options)
+    shared |= {"rounds": rounds, "epsilon": epsilon, "delta": delta}
+    if sizes:
+        shared |= {"population": sizes[0].online, "cohort": sizes[0].cohort}
+    mechanism = options["mechanism"]
+    own = {name: shared.pop(name) for name in ("bands", "restart_every")}
     for name, value in {**own, "parameters": parameters}.items():
         if value is not None:
             checks.whole(name, value, at_most=10**15)
 
     def make(name: str, **changes: Any) -> "Plan":
         option = MECHANISMS.get(name)
-        if name == "auto" and participation == "sampled":
+        if name == "auto" and options["participation"] == "sampled":
             option = "bands"
-        arguments: dict[str, Any] = shared | ({option: own[option]} if option else {}) | changes
-        return make_plan(mechanism=plan_options.parse_mechanism(name), **arguments)
+        arguments = shared | ({option: own[option]} if option else {}) | changes
+        if name != mechanism:  # The chosen one may be a matrix.
+            arguments["mechanism"] = name
+        return make_plan(**arguments)
 
-    def make_for(size: plan_options.Size, rule: str) -> "Plan":
+    def make_for(size: plan_sizing.Size, rule: str) -> "Plan":
         changes = {"population": size.online, "cohort": size.cohort, "participation": rule}
         if rule == chosen.participation:
             return make(mechanism, **changes)
@@ -113,7 +113,7 @@ def plan(
         print_json({**chosen.statement(), **tables, "warnings": warnings})
         return
     _print_rows(rows, chosen.mechanism)
-    if window or momentum or learning_rates:
+    if options["window"] or options["momentum"] or options["learning_rates"]:
         print_text(
             "The objective is not the error of the running sums, so rmse does not rank by it."
         )

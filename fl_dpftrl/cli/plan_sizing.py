@@ -1,13 +1,52 @@
 """The part of `fl-dpftrl plan` that sets populations, and sampled and unsampled, side by side."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fl_dpftrl import checks
 from fl_dpftrl.cli.output import print_table, print_text
-from fl_dpftrl.cli.plan_options import Size
 
 if TYPE_CHECKING:
     from fl_dpftrl import Plan
+
+
+class Size(NamedTuple):
+    population: int
+    online: int
+    cohort: int
+
+
+def parse_sizes(populations: list[str], cohorts: list[str], online_share: float) -> list[Size]:
+    """Each population, with how many of it are online at a time, and its cohort."""
+    share = checks.real("--online-share", online_share, above=0, at_most=1)
+    wholes, parts = _counts("--population", populations), _counts("--cohort", cohorts)
+    if share < 1 and not wholes:
+        raise ValueError("--online-share needs --population and --cohort.")
+    if len(parts) == 1 and wholes:
+        parts *= len(wholes)
+    if len(parts) != len(wholes):
+        raise ValueError(
+            "--population and --cohort go together: give one cohort, or one for each population."
+        )
+    sizes = [Size(n, round(n * share), cohort) for n, cohort in zip(wholes, parts, strict=True)]
+    for size in sizes:
+        if size.online < size.cohort <= size.population:
+            raise ValueError(
+                f"--cohort {size.cohort} is more than the {size.online:,} of {size.population:,} "
+                f"that --online-share {share:g} leaves online."
+            )
+    return sizes
+
+
+def _counts(option: str, texts: list[str]) -> list[int]:
+    parts = [part for text in texts for part in text.split(",")]
+    try:
+        return [checks.whole(option, int(part), at_most=10**12) for part in parts]
+    except ValueError:
+        raise ValueError(
+            f"{option} must be whole numbers from 1 to 10^12 between commas, with no thousands "
+            f"separator, and is {','.join(texts)!r}."
+        ) from None
 
 
 def compare(

@@ -1,16 +1,14 @@
 """Gives a command one option for each setting of a study."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import Field, fields
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
+from fl_dpftrl.cli.options import Command, with_options
 from fl_dpftrl.simulations.studies.settings import Study
-
-Command = TypeVar("Command", bound=Callable[..., None])
 
 Out = Annotated[
     Path | None,
@@ -26,13 +24,7 @@ _COMMA_LISTS = ("strategy", "epsilon", "column_names")
 
 
 def with_study_options(command: Command) -> Command:
-    """Show Typer the settings in place of a command's `**options`."""
-    *own, _ = inspect.signature(command).parameters.values()
-    taken = {parameter.name for parameter in own}
-    parameters = own + [_parameter(field) for field in fields(Study) if field.name not in taken]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in parameters}
-    return command
+    return with_options(map(_parameter, fields(Study)), command)
 
 
 def settings_from(options: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from fl_dpftrl.cli.output import print_json, print_table, print_text, progress_bars
+from fl_dpftrl.cli.output import print_json, print_lines, print_table, print_text, progress_bars
 from fl_dpftrl.simulations.studies.settings import make_study
 
 
@@ -29,9 +29,9 @@ def run_and_print(
     print_text("\n" + _heading(results["settings"]))
     _print_runs(results)
     if statement:
-        print(results["runs"][0]["statement"], end="\n\n")
+        print_lines(results["runs"][0]["statement"], "")
     for note in results["notes"]:
-        print(textwrap.fill(f"- {note}", 80, subsequent_indent="  ", break_on_hyphens=False))
+        print_lines(textwrap.fill(f"- {note}", 80, subsequent_indent="  ", break_on_hyphens=False))
     if out is not None:
         print_text(f"\nThe plots, results.json and report.html are in {out}")
     if out is not None and any(run["plan"] for run in results["runs"]):

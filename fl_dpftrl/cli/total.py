@@ -19,11 +19,11 @@ def total(
         typer.Argument(metavar="RUN...", help="A plan file or a state folder, once for each run."),
     ],
     delta: Annotated[
-        float | None, typer.Option(help="The δ of the total. Default: the smallest of the plans'.")
+        float | None, typer.Option(help="The total's delta. Default: the smallest of the plans'.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Add up the ε of several runs on the same data, from plan files and state folders."""
+    """Add up the epsilon of several runs on the same data, from plan files and state folders."""
     from fl_dpftrl import total_epsilon
     from fl_dpftrl.plans.composition import releases_of
     from fl_dpftrl.privacy.accounting import format_up

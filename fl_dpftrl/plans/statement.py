@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from fl_dpftrl.privacy.accounting import format_up as format_up
+from fl_dpftrl.privacy.accounting import format_up
 
 
 def format_statement(statement: Mapping[str, Any]) -> str:

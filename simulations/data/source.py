@@ -1,16 +1,36 @@
 """Where a simulation's data comes from, and how to read it."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
-from fl_dpftrl import checks
+from fl_dpftrl.checks import choice, flag, real, whole
 from fl_dpftrl.simulations.data import limits
 
 
-def setting(default: Any, help: str) -> Any:
-    """A field that is also an option of the command."""
-    return field(default=default, metadata={"help": help})
+def setting(default: Any, help: str, check: Any, **bounds: Any) -> Any:
+    """A field that is also an option of the command. `check(name, value)` gives its value."""
+    return field(default=default, metadata={"help": help, "check": partial(check, **bounds)})
+
+
+def text(name: str, value: object) -> str:
+    if isinstance(value, str) and value.strip():
+        return value
+    raise ValueError(f"{name} must be text that is not empty, and is {value!r}.")
+
+
+def _columns(name: str, value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"{name} must be a list of column names, and is {value!r}.")
+    return tuple(text(name, each) for each in value)
+
+
+def one_of(*options: str) -> Any:
+    return partial(choice, options=options)
+
+
+_nodes = partial(whole, at_most=limits.NODES)
 
 
 @dataclass(frozen=True)
@@ -20,60 +40,61 @@ class DataSource:
     data: str = setting(
         "mnist-5k",
         "mnist-5k, fashion-mnist, a table's file, a folder of IDX files or flwr:NAME.",
+        text,
     )
-    label_column: str | None = setting(None, "The column to predict. By default 'label'.")
-    user_column: str | None = setting(None, "The column that says whose row it is.")
-    partition: str = setting("iid", "How rows are dealt to nodes or silos: iid or dirichlet.")
-    population: int | None = setting(None, "The number of nodes. By default the data's own.")
-    dirichlet_alpha: float = setting(0.5, "The smaller, the fewer classes a node sees.")
-    test_fraction: float = setting(0.2, "The share held out, if the data has no test split.")
-    scaling: str = setting("standard", "For numeric columns: standard, log or none.")
-    text_columns: tuple[str, ...] = setting((), "A column to read as text.")
-    text_features: int = setting(512, "The width of the hashed text features.")
-    ignore_columns: tuple[str, ...] = setting((), "A column to leave out.")
-    encoding: str = setting("utf-8", "The encoding of a text file.")
-    decimal: str | None = setting(None, "The decimal mark, where the numbers leave it open.")
-    subset: str | None = setting(None, "The subset of a Flower Datasets source.")
-    task: str = setting("classification", "classification, or regression to predict a number.")
-    silos: int | None = setting(None, "Deal the records to this many silos.")
-    silo_column: str | None = setting(None, "The column with each row's silo.")
-    sheet: str | None = setting(None, "The sheet of a workbook that has several.")
-    column_names: tuple[str, ...] = setting((), "The columns' names, for a file without a header.")
-    no_header: bool = setting(False, "The file has no header, and its columns are 1, 2, 3...")
-    date_order: str | None = setting(None, "dmy, mdy or ymd, where the dates leave it open.")
-    drop_unlabelled: bool = setting(False, "Leave out the rows that have no label.")
+    label_column: str | None = setting(None, "The column to predict. By default 'label'.", text)
+    user_column: str | None = setting(None, "The column that says whose row it is.", text)
+    partition: str = setting(
+        "iid", "How rows are dealt to nodes or silos: iid or dirichlet.", one_of("iid", "dirichlet")
+    )
+    population: int | None = setting(
+        None, "The number of nodes. By default the data's own.", _nodes
+    )
+    dirichlet_alpha: float = setting(
+        0.5, "The smaller, the fewer classes a node sees.", real, at_least=1e-3, at_most=1e6
+    )
+    test_fraction: float = setting(
+        0.2, "The share held out, if the data has no test split.", real, above=0, below=1
+    )
+    scaling: str = setting(
+        "standard", "For numeric columns: standard, log or none.", one_of("standard", "log", "none")
+    )
+    text_columns: tuple[str, ...] = setting((), "A column to read as text.", _columns)
+    text_features: int = setting(
+        512, "The width of the hashed text features.", whole, at_most=2**16
+    )
+    ignore_columns: tuple[str, ...] = setting((), "A column to leave out.", _columns)
+    encoding: str = setting("utf-8", "The encoding of a text file.", text)
+    decimal: str | None = setting(None, "The decimal mark, where the numbers leave it open.", text)
+    subset: str | None = setting(None, "The subset of a Flower Datasets source.", text)
+    task: str = setting(
+        "classification",
+        "classification, or regression to predict a number.",
+        one_of("classification", "regression"),
+    )
+    silos: int | None = setting(None, "Deal the records to this many silos.", _nodes)
+    silo_column: str | None = setting(None, "The column with each row's silo.", text)
+    sheet: str | None = setting(None, "The sheet of a workbook that has several.", text)
+    column_names: tuple[str, ...] = setting(
+        (), "The columns' names, for a file without a header.", _columns
+    )
+    no_header: bool = setting(False, "The file has no header, and its columns are 1, 2, 3...", flag)
+    date_order: str | None = setting(
+        None, "dmy, mdy or ymd, where the dates leave it open.", one_of("dmy", "mdy", "ymd")
+    )
+    drop_unlabelled: bool = setting(False, "Leave out the rows that have no label.", flag)
 
     def __post_init__(self) -> None:
         if isinstance(self.data, os.PathLike):
             object.__setattr__(self, "data", os.fspath(self.data))
-        for name in ("data", "encoding"):
-            _check_text(name, getattr(self, name))
-        for name in ("label_column", "user_column", "silo_column", "subset", "sheet"):
-            if getattr(self, name) is not None:
-                _check_text(name, getattr(self, name))
-        for name in ("no_header", "drop_unlabelled"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise ValueError(f"{name} must be true or false, and is {value!r}.")
-        for name in ("text_columns", "ignore_columns", "column_names"):
-            columns = getattr(self, name)
-            if not isinstance(columns, list | tuple):
-                raise ValueError(f"{name} must be a list of column names, and is {columns!r}.")
-            object.__setattr__(self, name, tuple(_check_text(name, each) for each in columns))
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is not None or each.default is not None:
+                object.__setattr__(self, each.name, each.metadata["check"](each.name, value))
         if "," in "".join(self.column_names):  # On the command line, commas part the names.
             raise ValueError(f"A name in column_names holds a comma: {self.column_names!r}.")
-        checks.choice("partition", self.partition, ("iid", "dirichlet"))
-        checks.choice("task", self.task, ("classification", "regression"))
-        checks.choice("scaling", self.scaling, ("standard", "log", "none"))
-        checks.real("dirichlet_alpha", self.dirichlet_alpha, at_least=1e-3, at_most=1e6)
-        checks.real("test_fraction", self.test_fraction, above=0, below=1)
-        checks.whole("text_features", self.text_features, at_most=2**16)
-        for name in ("population", "silos"):
-            if (count := getattr(self, name)) is not None:
-                object.__setattr__(self, name, checks.whole(name, count, at_most=limits.NODES))
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', and is {self.decimal!r}.")
-        if self.date_order is not None:
-            checks.choice("date_order", self.date_order, ("dmy", "mdy", "ymd"))
         if self.silos and self.silo_column:
             raise ValueError("silos and silo_column both say what the silos are. Give only one.")
         if self.partition != "iid" and not self.silos and (self.silo_column or self.user_column):
@@ -92,9 +113,3 @@ class DataSource:
         for name in options:
             if getattr(self, name) != getattr(DataSource, name):
                 raise ValueError(f"{name} does not apply to {self.data}{because}.")
-
-
-def _check_text(name: str, value: object) -> str:
-    if isinstance(value, str) and value.strip():
-        return value
-    raise ValueError(f"{name} must be text that is not empty, and is {value!r}.")

@@ -1,9 +1,11 @@
-"""The global random generators, which Flower's strategies, Keras and users' apps all draw from."""
+"""The global random generators, which Flower's strategies, Keras and users' apps all draw from.
+
+Callers give them back afterwards. Otherwise an app that seeds them would make Flower's strategies
+repeat their cohorts and their noise, which it could not do from a process of its own.
+"""
 
 import random
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
@@ -14,18 +16,3 @@ def seed_generators(seed: int) -> None:
     if torch := sys.modules.get("torch"):
         # `manual_seed` is slow until CUDA has started, since it queues a call with its traceback.
         (torch if torch.cuda.is_initialized() else torch.default_generator).manual_seed(seed)
-
-
-@contextmanager
-def borrowed_generators() -> Iterator[None]:
-    """Put Python's and NumPy's generators back afterwards.
-
-    Otherwise an app that seeds them would make Flower's strategies repeat their cohorts and their
-    noise, which it could not do from a process of its own.
-    """
-    state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        yield
-    finally:
-        random.setstate(state)
-        np.random.set_state(numpy_state)  # noqa: NPY002

@@ -4,11 +4,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
 from scipy.special import stdtrit
 
+from fl_dpftrl.privacy.accounting import round_up
 from fl_dpftrl.simulations.report.scale import Scale
 
 RunRecord = Mapping[str, Any]
@@ -86,6 +86,4 @@ def summarise(runs: Iterable[RunRecord], scale: Scale) -> list[Series]:
 
 def format_epsilon(epsilon: float | None) -> str:
     """Four significant digits, rounded up so that ε is never understated."""
-    if epsilon is None:
-        return "∞"
-    return f"{float(Context(prec=4, rounding=ROUND_CEILING).plus(Decimal(str(epsilon)))):g}"
+    return "∞" if epsilon is None else f"{round_up(float(epsilon), digits=4):g}"

@@ -1,7 +1,6 @@
-"""The parts of a results document that earlier versions did not write."""
+"""The results document's format: the keys that older ones lack, and how it holds a matrix."""
 
 import base64
-import logging
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_dpftrl import make_plan
 from fl_dpftrl.mechanisms.contract import Mechanism
 
 FORMAT = 1
@@ -23,11 +21,9 @@ def upgraded(results: Mapping[str, Any]) -> dict[str, Any]:
             f"These results have format {results.get('format')!r}, and this version of fl-dpftrl "
             f"reads format {FORMAT}."
         )
-    document = {"metric": {"name": "accuracy", "minimize": False}, "baseline": None, **results}
-    document["runs"] = [upgraded_run(run) for run in results["runs"]]
-    if "noising_matrices" not in document:
-        document["noising_matrices"] = _planned_again(document["runs"])
-    return document
+    added = {"metric": {"name": "accuracy", "minimize": False}, "baseline": None}
+    runs = [upgraded_run(run) for run in results["runs"]]
+    return {**added, "noising_matrices": {}, **results, "runs": runs}
 
 
 def upgraded_run(run: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,21 +34,6 @@ def upgraded_run(run: Mapping[str, Any]) -> dict[str, Any]:
         "sampled": run["strategy"].endswith("-sampled"),
         **run,
     }
-
-
-def _planned_again(runs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Older results hold only a plan's arguments, which may since have come to mean another."""
-    pictures = {}
-    planned = sorted((run for run in runs if run["plan"]), key=lambda run: -run["target_epsilon"])
-    for name, run in {run["strategy"]: run for run in planned}.items():
-        try:
-            plan = make_plan(**run["plan"])
-            if not np.isclose(plan.noise_multiplier, run["noise_multiplier"], rtol=1e-3):
-                raise ValueError("this version plans it differently.")
-            pictures[name] = picture_of(plan.factorization)
-        except ValueError as error:
-            logging.getLogger(__name__).warning("No noising matrix for %r: %s", name, error)
-    return pictures
 
 
 def picture_of(mechanism: Mechanism) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from rich.progress import Progress
 
 from fl_dpftrl.simulations.studies.contenders import Contender
 from fl_dpftrl.simulations.studies.settings import Study
+from fl_dpftrl.spelling import printable
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -57,7 +58,7 @@ class Ticker:
         if self._progress.disable:
             logging.getLogger("fl_dpftrl.simulations").info("%s", line)
         else:
-            self._progress.console.print(line, soft_wrap=True)
+            self._progress.console.print(printable(line), soft_wrap=True)
 
 
 def _count(number: int, noun: str) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from dataclasses import fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,6 @@ FORMAT = 1
 
 # These say which runs there are, or how they are shown. Any other may change a run's result.
 _NOT_INPUTS = ("strategy", "epsilon", "seed", "seeds", "tune", "metric", "minimize", "save_models")
-# Every file names these. A later setting is named only once it is set, so older files are found.
-_FIRST_INPUTS = (
-    *("delta", "rounds", "population", "cohort", "min_separation", "data", "label_column"),
-    *("user_column", "partition", "dirichlet_alpha", "test_fraction", "scaling", "text_columns"),
-    *("ignore_columns", "text_features", "encoding", "decimal", "subset", "model", "local_epochs"),
-    *("batch_size", "adaptive_clipping", "dropout", "online_share", "day_length", "engine"),
-)
 _MODEL = ".not-private.npz"
 _WARNING = """These models are NOT private, whatever ε their names give. Do not publish them.
 A study's seed is in its results, and whoever knows the seed can remove the noise.
@@ -34,17 +27,13 @@ For a private model, train with the row's settings and without a seed.
 
 def inputs_of(study: Study) -> dict[str, Any]:
     """The settings that may change a run's result."""
-    return {
-        each.name: getattr(study, each.name)
-        for each in fields(study)
-        if each.name not in _NOT_INPUTS
-        and (each.name in _FIRST_INPUTS or getattr(study, each.name) != each.default)
-    }
+    return {name: value for name, value in asdict(study).items() if name not in _NOT_INPUTS}
 
 
 class SavedRuns:
     """A run's file is named by a hash of all that decides its result, so none is ever stale.
 
+    That includes the packages' versions, so a run that another version saved is left as it is.
     With no folder, nothing is kept.
     """
 

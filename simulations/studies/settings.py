@@ -6,13 +6,13 @@
 import difflib
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fl_dpftrl.checks import choice, real, whole
-from fl_dpftrl.simulations.data.source import DataSource
+from fl_dpftrl.checks import flag, real, whole
+from fl_dpftrl.simulations.data.source import DataSource, one_of, setting, text
 
 MAX_RUNS = 10_000
 _MAX_FILE_BYTES = 100_000
@@ -23,111 +23,85 @@ _NODE_ROWS = (
 _RECORD_ROWS = ("non-private", "silo-dp-sgd", "auto")
 _count = partial(whole, at_most=1_000_000)
 _size = partial(real, above=0)
+_budget = partial(real, at_least=1e-3, at_most=1e3)
 _fraction = partial(real, at_least=0, below=1)
 
 
-def _setting(default: Any, help: str, check: Any = None, **limits: Any) -> Any:
-    """`check(name, value, **limits)` is applied to the value, or to each of a tuple's."""
-    return field(default=default, metadata={"help": help, "check": check, "limits": limits})
-
-
-def _text(name: str, value: object) -> str:
-    if isinstance(value, str):
-        return value
-    raise ValueError(f"{name} must be text, and is {value!r}.")
-
-
-def _switch(name: str, value: object) -> bool:
-    if isinstance(value, bool):
-        return value
-    raise ValueError(f"{name} must be true or false, and is {value!r}.")
+def _several(name: str, value: object, each: Any) -> tuple[Any, ...]:
+    if not (values := value if isinstance(value, list | tuple) else [value]):
+        raise ValueError(f"{name} must have at least one value.")
+    return tuple(dict.fromkeys(each(name, one) for one in values))
 
 
 @dataclass(frozen=True)
 class Study(DataSource):
     """Trains every strategy at every ε with every seed. The defaults are the default comparison."""
 
-    strategy: tuple[str, ...] = _setting(
+    strategy: tuple[str, ...] = setting(
         _NODE_ROWS,
         "non-private, flower-dp (with silos, silo-dp-sgd), independent-sampled, banded-sampled, "
         "auto or a mechanism.",
-        _text,
+        _several,
+        each=text,
     )
-    epsilon: tuple[float, ...] = _setting(
-        (2.0,), "The privacy budget ε of a whole run.", real, at_least=1e-3, at_most=1e3
+    epsilon: tuple[float, ...] = setting(
+        (2.0,), "The privacy budget of a whole run.", _several, each=_budget
     )
-    delta: float = _setting(1e-5, "The δ that goes with ε.", real, above=0, below=1)
-    rounds: int = _setting(100, "The number of rounds.", whole, at_most=100_000)
-    unit: str = _setting(
-        "node",
-        "Protect each node, or each record or person in silos.",
-        choice,
-        options=("node", "record"),
+    delta: float = setting(1e-5, "The delta that goes with epsilon.", real, above=0, below=1)
+    rounds: int = setting(100, "The number of rounds.", whole, at_most=100_000)
+    unit: str = setting(
+        "node", "Protect each node, or each record or person in silos.", one_of("node", "record")
     )
-    cohort: int = _setting(100, "Nodes a round, or with silos people a round.", _count)
-    min_separation: int | None = _setting(
+    cohort: int = setting(100, "Nodes a round, or with silos people a round.", _count)
+    min_separation: int | None = setting(
         None, "Least rounds between two turns of a node. By default nodes online / cohort.", whole
     )
-    seed: int = _setting(0, "The first seed.", whole, at_least=0, at_most=2**31)
-    seeds: int = _setting(1, "How many seeds to run.", whole, at_most=1000)
-    tune: int = _setting(0, "Tuning runs for each row.", whole, at_least=0, at_most=1000)
+    seed: int = setting(0, "The first seed.", whole, at_least=0, at_most=2**31)
+    seeds: int = setting(1, "How many seeds to run.", whole, at_most=1000)
+    tune: int = setting(0, "Tuning runs for each row.", whole, at_least=0, at_most=1000)
 
-    app: str | None = _setting(
-        None,
-        "package.module:function that returns your own App, in place of data and model.",
-        _text,
+    app: str | None = setting(
+        None, "package.module:function that returns your own App, in place of data and model.", text
     )
-    metric: str | None = _setting(
-        None, "The score to tune and compare by. By default accuracy, rmse or loss.", _text
+    metric: str | None = setting(
+        None, "The score to tune and compare by. By default accuracy, rmse or loss.", text
     )
-    minimize: bool | None = _setting(
-        None, "Whether a lower score is better. By default the metric's name decides.", _switch
+    minimize: bool | None = setting(
+        None, "Whether a lower score is better. By default the metric's name decides.", flag
     )
-    save_models: bool = _setting(False, "Keep the trained models, which are not private.", _switch)
+    save_models: bool = setting(False, "Keep the trained models, which are not private.", flag)
 
-    model: str = _setting(
-        "linear", "linear, linear-centred, scattering, mlp, cnn or package.module:function.", _text
+    model: str = setting(
+        "linear", "linear, linear-centred, scattering, mlp, cnn or package.module:function.", text
     )
-    local_epochs: int = _setting(1, "A node's passes over its data a round.", whole, at_most=1000)
-    batch_size: int = _setting(32, "Examples in one local step.", _count)
-    learning_rate: float | None = _setting(None, "The nodes' step. By default tuned.", _size)
-    clipping_norm: float | None = _setting(None, "The bound on an update. By default tuned.", _size)
-    server_learning_rate: float | None = _setting(
+    local_epochs: int = setting(1, "A node's passes over its data a round.", whole, at_most=1000)
+    batch_size: int = setting(32, "Examples in one local step.", _count)
+    learning_rate: float | None = setting(None, "The nodes' step. By default tuned.", _size)
+    clipping_norm: float | None = setting(None, "The bound on an update. By default tuned.", _size)
+    server_learning_rate: float | None = setting(
         None, "The server's step. By default tuned.", _size
     )
-    server_momentum: float | None = _setting(None, "Its momentum. By default tuned.", _fraction)
-    adaptive_clipping: float | None = _setting(
+    server_momentum: float | None = setting(None, "Its momentum. By default tuned.", _fraction)
+    adaptive_clipping: float | None = setting(
         None, "Start DP-FTRL's clipping norm here, and let it track the median update.", _size
     )
 
-    dropout: float = _setting(0.0, "The chance that a chosen node fails to reply.", _fraction)
-    online_share: float = _setting(
+    dropout: float = setting(0.0, "The chance that a chosen node fails to reply.", _fraction)
+    online_share: float = setting(
         1.0, "The share of each day for which a node is online.", real, above=0, at_most=1
     )
-    day_length: int = _setting(24, "Rounds in a day.", _count)
-    engine: str = _setting(
-        "local", "local (this process) or ray (Flower's runtime).", choice, options=("local", "ray")
+    day_length: int = setting(24, "Rounds in a day.", _count)
+    engine: str = setting(
+        "local", "local (this process) or ray (Flower's runtime).", one_of("local", "ray")
     )
 
     def __post_init__(self) -> None:
         if self.unit == "record" and self.strategy is _NODE_ROWS:
             object.__setattr__(self, "strategy", _RECORD_ROWS)
-        for setting in fields(self):
-            name, value = setting.name, getattr(self, setting.name)
-            if not setting.metadata.get("check") or value is setting.default is None:
-                continue
-            check = partial(setting.metadata["check"], name, **setting.metadata["limits"])
-            if isinstance(setting.default, tuple):
-                values = value if isinstance(value, list | tuple) else [value]
-                if not values:
-                    raise ValueError(f"{name} must have at least one value.")
-                object.__setattr__(self, name, tuple(dict.fromkeys(map(check, values))))
-            else:
-                object.__setattr__(self, name, check(value))
         super().__post_init__()
-        for setting in fields(self):
-            if setting.name in self.unused and getattr(self, setting.name) != setting.default:
-                raise ValueError(f"{setting.name} does not apply to {self.unused[setting.name]}.")
+        for each in fields(self):
+            if each.name in self.unused and getattr(self, each.name) != each.default:
+                raise ValueError(f"{each.name} does not apply to {self.unused[each.name]}.")
         if self.unit == "record" and self.app and not self.population:
             raise ValueError(
                 "unit record needs population: roughly how many people the silos hold."
@@ -168,7 +142,7 @@ class Study(DataSource):
 
 def make_study(settings: Mapping[str, Any]) -> Study:
     """Make a study from settings by name, and refuse a name that is not one."""
-    names = [setting.name for setting in fields(Study)]
+    names = [each.name for each in fields(Study)]
     for name in settings:
         if name not in names:
             close = difflib.get_close_matches(name.lower(), names, n=1)

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord
 
+from fl_dpftrl.silos import generators
 from fl_dpftrl.simulations.learners.contract import Learner
-from fl_dpftrl.simulations.learners.seeding import borrowed_generators, seed_generators
+from fl_dpftrl.simulations.learners.seeding import seed_generators
 from fl_dpftrl.simulations.network.nodes import Train
 from fl_dpftrl.simulations.network.world import World, WorldGrid
 from fl_dpftrl.simulations.studies.contenders import Contender
@@ -85,7 +86,7 @@ class Trainer:
             done = server_round
             grid.begin_round(server_round + 1)
 
-        with borrowed_generators(), _quiet():
+        with generators.restored(), _quiet():
             latest = self.learner.initial_arrays(seed)
             grid = WorldGrid(world_of(self.study, self.learner), seed, self.train)
             config = self.learner.train_config(settings.learning_rate)

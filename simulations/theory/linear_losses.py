@@ -1,18 +1,15 @@
 """The game of the `regret` and `batching` studies: linear losses over the unit disc."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
+
+from fl_dpftrl.online import FTRL, OGD, BatchOGD
 
 DIM = 2
 
-
-class Learner(Protocol):
-    def predict(self) -> NDArray[np.float64]: ...
-
-    def update(self, feedback: ArrayLike) -> None: ...
+Learner = FTRL | OGD | BatchOGD
 
 
 def gradient_sequences(horizon: int) -> dict[str, NDArray[np.float64]]:

@@ -33,6 +33,7 @@ def test_every_help_prints(narrow, command):
     status, printed = narrow(*command.split(), "--help")
     assert status == 0
     assert f"Usage: fl-dpftrl {command}" in printed
+    assert "\\u" not in printed
 
 
 def test_a_plan_is_spelled_out(narrow):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,9 +38,6 @@ def _pieces(value: Any, seen: set[int]) -> Iterator[bytes]:
         yield b"" if value.dtype.hasobject else value.tobytes()
     elif isinstance(value, ArrayRecord):
         yield from (key.encode() + array.data for key, array in value.items())
-    elif isinstance(value, CodeType):
-        yield value.co_code + repr(value.co_names).encode()
-        yield from _pieces(value.co_consts, seen)
     elif isinstance(value, tuple):
         for each in value:
             yield from _pieces(each, seen)
@@ -69,7 +67,11 @@ def _code_pieces(value: Any, seen: set[int]) -> Iterator[bytes]:
                     yield from _pieces(held, seen)
         if not installed:
             used = tuple(value.__globals__.get(name) for name in _names(value.__code__))
-            yield from _pieces((value.__code__, value.__defaults__, used), seen)
+            yield from _pieces((value.__defaults__, used), seen)
+            try:
+                yield inspect.getsource(value).encode()
+            except OSError:  # Its module generated it, or it was typed in and may have changed.
+                yield b"" if file else os.urandom(16)
 
 
 def _names(code: CodeType) -> Iterator[str]:

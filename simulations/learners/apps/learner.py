@@ -11,11 +11,12 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from numpy.typing import NDArray
 
+from fl_dpftrl.silos import generators
 from fl_dpftrl.simulations.learners.apps.app import App
 from fl_dpftrl.simulations.learners.apps.fingerprint import fingerprint
 from fl_dpftrl.simulations.learners.apps.nodes import AppNodes
 from fl_dpftrl.simulations.learners.contract import Scores
-from fl_dpftrl.simulations.learners.seeding import borrowed_generators, seed_generators
+from fl_dpftrl.simulations.learners.seeding import seed_generators
 from fl_dpftrl.simulations.network.nodes import Train
 from fl_dpftrl.simulations.user_functions import load_function
 
@@ -98,7 +99,7 @@ class AppLearner:
 
 
 def _called(name: str, function: Callable[..., Any], *arguments: object, seed: int) -> Any:
-    with borrowed_generators():
+    with generators.restored():
         seed_generators(seed)
         try:
             return function(*arguments)

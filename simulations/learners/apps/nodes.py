@@ -11,8 +11,9 @@ from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
+from fl_dpftrl.silos import generators
 from fl_dpftrl.silos.findings import log as silo_log
-from fl_dpftrl.simulations.learners.seeding import borrowed_generators, seed_generators
+from fl_dpftrl.simulations.learners.seeding import seed_generators
 from fl_dpftrl.simulations.network.nodes import Node, train_message, weighing
 
 
@@ -26,7 +27,7 @@ class AppNodes:
     silos: bool = False
 
     def train(self, request: RecordDict, nodes: Sequence[Node]) -> Iterator[RecordDict | Error]:
-        with borrowed_generators():
+        with generators.restored():
             for node in nodes:
                 try:
                     reply = self._reply(request, node)

@@ -9,62 +9,42 @@ from fl_dpftrl.simulations.user_functions import load_function
 Shape = tuple[int, ...]
 
 
-def linear(input_shape: Shape, classes: int) -> Any:
-    return keras.Sequential(
-        [
-            keras.Input(input_shape),
-            keras.layers.Flatten(),
-            keras.layers.Dense(classes, kernel_initializer="zeros"),
-        ]
-    )
+def _linear(input_shape: Shape, classes: int) -> list[Any]:
+    return [keras.layers.Flatten(), keras.layers.Dense(classes, kernel_initializer="zeros")]
 
 
-def linear_centred(input_shape: Shape, classes: int) -> Any:
+def _linear_centred(input_shape: Shape, classes: int) -> list[Any]:
     """Still linear, but an image's brightness no longer uses up the clipping norm."""
-    return keras.Sequential(
-        [
-            keras.Input(input_shape),
-            keras.layers.Flatten(),
-            keras.layers.Lambda(lambda x: x - keras.ops.mean(x, axis=-1, keepdims=True)),
-            keras.layers.Dense(classes, kernel_initializer="zeros"),
-        ]
-    )
+    flatten, dense = _linear(input_shape, classes)
+    centre = keras.layers.Lambda(lambda x: x - keras.ops.mean(x, axis=-1, keepdims=True))
+    return [flatten, centre, dense]
 
 
-def mlp(input_shape: Shape, classes: int) -> Any:
-    return keras.Sequential(
-        [
-            keras.Input(input_shape),
-            keras.layers.Flatten(),
-            keras.layers.Dense(64, activation="tanh"),
-            keras.layers.Dense(classes),
-        ]
-    )
+def _mlp(input_shape: Shape, classes: int) -> list[Any]:
+    hidden = keras.layers.Dense(64, activation="tanh")
+    return [keras.layers.Flatten(), hidden, keras.layers.Dense(classes)]
 
 
-def cnn(input_shape: Shape, classes: int) -> Any:
+def _cnn(input_shape: Shape, classes: int) -> list[Any]:
     if len(input_shape) != 3:
         raise ValueError(
             f"model cnn needs images, and an example has shape {input_shape}. Use linear or mlp."
         )
-    return keras.Sequential(
-        [
-            keras.Input(input_shape),
-            keras.layers.Rescaling(2.0, offset=-1.0),
-            keras.layers.Conv2D(8, 5, strides=2, padding="same", activation="tanh"),
-            keras.layers.Conv2D(16, 3, strides=2, padding="same", activation="tanh"),
-            keras.layers.Flatten(),
-            keras.layers.Dense(classes),
-        ]
-    )
+    return [
+        keras.layers.Rescaling(2.0, offset=-1.0),
+        keras.layers.Conv2D(8, 5, strides=2, padding="same", activation="tanh"),
+        keras.layers.Conv2D(16, 3, strides=2, padding="same", activation="tanh"),
+        keras.layers.Flatten(),
+        keras.layers.Dense(classes),
+    ]
 
 
 _BUILT_IN = {
-    "linear": linear,
-    "linear-centred": linear_centred,
-    "scattering": linear,  # The study has replaced each image by its features.
-    "mlp": mlp,
-    "cnn": cnn,
+    "linear": _linear,
+    "linear-centred": _linear_centred,
+    "scattering": _linear,  # The study has replaced each image by its features.
+    "mlp": _mlp,
+    "cnn": _cnn,
 }
 
 
@@ -72,7 +52,7 @@ def build(name: str, input_shape: Shape, classes: int, seed: int) -> Any:
     """Build a built-in model, or that of a user's `package.module:function`, from `seed`."""
     keras.utils.set_random_seed(seed)
     if name in _BUILT_IN:
-        return _BUILT_IN[name](input_shape, classes)
+        return keras.Sequential([keras.Input(input_shape), *_BUILT_IN[name](input_shape, classes)])
     function = load_function(name, f"model (unless it is one of {', '.join(_BUILT_IN)})")
     try:
         arguments = (input_shape, classes) if inspect.signature(function).parameters else ()

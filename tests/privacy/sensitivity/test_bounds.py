@@ -21,28 +21,28 @@ def cases(draw):
     return np.tril(abs(matrix) if draw(st.booleans()) else matrix), draw(rules(rounds))
 
 
-def check(claimed, matrix, rule):
+def check(claimed, matrix, limits):
     gram = matrix.T @ matrix
-    assert claimed.value**2 >= largest_sum(abs(gram), rule)
+    assert claimed.value**2 >= largest_sum(abs(gram), limits)
     if claimed.exact:
-        attained = max(largest_sum(gram, rule), largest_sum(np.diag(np.diag(gram)), rule))
+        attained = max(largest_sum(gram, limits), largest_sum(np.diag(np.diag(gram)), limits))
         assert claimed.squared == pytest.approx(attained, rel=1e-6)
 
 
 @given(cases())
 def test_the_toeplitz_bound_holds_for_any_coefficients(case):
-    matrix, rule = case
-    check(toeplitz_sensitivity(matrix[:, 0], rule), lower_toeplitz(matrix[:, 0]), rule)
+    matrix, limits = case
+    check(toeplitz_sensitivity(matrix[:, 0], limits), lower_toeplitz(matrix[:, 0]), limits)
 
 
 @given(cases())
 def test_the_toeplitz_bound_is_exact_when_the_tail_does_not_rise(case):
-    matrix, rule = case
+    matrix, limits = case
     column = abs(matrix[:, 0])
-    column[rule.min_separation :] = -np.sort(-column[rule.min_separation :])
-    claimed = toeplitz_sensitivity(column, rule)
+    column[limits.min_separation :] = -np.sort(-column[limits.min_separation :])
+    claimed = toeplitz_sensitivity(column, limits)
     assert claimed.exact
-    check(claimed, lower_toeplitz(column), rule)
+    check(claimed, lower_toeplitz(column), limits)
 
 
 def test_a_bump_in_the_tail_is_not_taken_for_evenly_spaced_rounds():
@@ -54,10 +54,10 @@ def test_a_bump_in_the_tail_is_not_taken_for_evenly_spaced_rounds():
 
 @given(cases())
 def test_the_search_over_column_norms_is_exact(case):
-    matrix, rule = case
+    matrix, limits = case
     norms = np.diag(matrix) ** 2
-    claimed = column_sensitivity(norms, rule)
-    assert claimed.squared == pytest.approx(largest_sum(np.diag(norms), rule))
+    claimed = column_sensitivity(norms, limits)
+    assert claimed.squared == pytest.approx(largest_sum(np.diag(norms), limits))
 
 
 @pytest.mark.parametrize("limits", [(), ("_MAX_SETS",), ("_MAX_SETS", "_MAX_SEARCH_WORK")])
@@ -71,19 +71,22 @@ def test_each_bound_for_a_general_matrix_holds(limits, case):
 
 @given(cases())
 def test_a_small_non_negative_matrix_is_exact(case):
-    matrix, rule = case
-    assert general.matrix_sensitivity(abs(matrix), rule).exact
+    matrix, limits = case
+    assert general.matrix_sensitivity(abs(matrix), limits).exact
 
 
 @pytest.mark.parametrize("work", [1, 10**9])
 def test_the_profile_never_falls_and_covers_every_round_even_if_it_skips_some(work, monkeypatch):
     monkeypatch.setattr(general, "_MAX_PROFILE_WORK", work)
-    matrix, rule = abs(np.tril(np.random.default_rng(0).normal(size=(26, 26)))), Participation(5, 3)
-    profile = general.sensitivity_profile(matrix, rule)
+    matrix, limits = (
+        abs(np.tril(np.random.default_rng(0).normal(size=(26, 26)))),
+        Participation(5, 3),
+    )
+    profile = general.sensitivity_profile(matrix, limits)
     assert profile == sorted(profile)
-    assert profile[0] < profile[-1] == general.matrix_sensitivity(matrix, rule).squared
+    assert profile[0] < profile[-1] == general.matrix_sensitivity(matrix, limits).squared
     for t, bound in enumerate(profile, start=1):
-        assert bound >= largest_sum(matrix[:t, :t].T @ matrix[:t, :t], rule)
+        assert bound >= largest_sum(matrix[:t, :t].T @ matrix[:t, :t], limits)
 
 
 def test_the_value_is_rounded_toward_more_noise():

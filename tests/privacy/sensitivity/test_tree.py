@@ -13,9 +13,9 @@ def tree(rounds, b, k, **options):
     return make_plan(rounds=rounds, min_separation=b, max_participations=k, **options)
 
 
-def enumerated(rounds, period, rule):
+def enumerated(rounds, period, limits):
     matrix = tree_matrix(rounds, period)
-    return largest_sum(matrix.T @ matrix, rule)
+    return largest_sum(matrix.T @ matrix, limits)
 
 
 @pytest.mark.parametrize(
@@ -37,11 +37,11 @@ def test_the_gboard_run_has_its_published_rho_and_a_smaller_epsilon_than_rdp_giv
 @given(data=st.data())
 def test_the_recursion_equals_enumeration_after_every_round_with_restarts(data):
     rounds = data.draw(st.integers(1, 13))
-    period, rule = data.draw(st.integers(1, rounds)), data.draw(rules(rounds))
+    period, limits = data.draw(st.integers(1, rounds)), data.draw(rules(rounds))
     for t in range(1, rounds + 1):
-        truth = enumerated(t, period, rule)
-        assert tree_sensitivity(rounds, period, rule, t).squared == truth
-        assert level_bound(t, period, rule) >= truth
+        truth = enumerated(t, period, limits)
+        assert tree_sensitivity(rounds, period, limits, t).squared == truth
+        assert level_bound(t, period, limits) >= truth
 
 
 @pytest.mark.parametrize("cyclic", [False, True])
@@ -57,9 +57,9 @@ def test_the_recursion_equals_enumeration_after_every_round_with_restarts(data):
     ],
 )
 def test_the_recursion_equals_enumeration_on_deeper_trees(rounds, period, b, k, cyclic):
-    rule = Participation(b, k, cyclic)
+    limits = Participation(b, k, cyclic)
     for t in (rounds - 9, rounds - 1, rounds):
-        assert tree_sensitivity(rounds, period, rule, t).squared == enumerated(t, period, rule)
+        assert tree_sensitivity(rounds, period, limits, t).squared == enumerated(t, period, limits)
 
 
 def test_past_the_limit_on_work_the_statement_names_an_upper_bound(monkeypatch):

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -167,6 +168,25 @@ def test_a_saved_run_is_not_taken_for_that_of_a_changed_app(tmp_path, monkeypatc
     before = fingerprint(app)
     (tmp_path / "my_task.py").write_text("def step(w, *_):\n    return 2 * w\n")
     assert fingerprint(app) != before
+
+
+def test_a_script_may_change_around_its_functions_and_not_in_them(tmp_path):
+    def fingerprint_of(script, file=tmp_path / "study.py"):
+        main = ModuleType("__main__")
+        if file:
+            file.write_text(script)
+            main.__file__ = str(file)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "__main__", main)
+            exec(compile(script, file or "<stdin>", "exec"), vars(main))
+            return fingerprint(app_of(main.step))
+
+    script = "rate = 2\ndef step(w, *_):\n    return [x * rate for x in w]\n"
+    first = fingerprint_of(script)
+    assert fingerprint_of(f"seeds = 3\n{script}") == first
+    assert fingerprint_of(script.replace("x * rate", "x + 2 * rate")) != first
+    assert fingerprint_of(script.replace("2", "3")) != first
+    assert fingerprint_of(script, None) != fingerprint_of(script, None), "No source, so no reuse."
 
 
 def test_a_study_of_an_app_needs_no_tensorflow(tmp_path):

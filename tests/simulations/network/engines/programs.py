@@ -72,11 +72,11 @@ def two_node_cluster():
 
 def witnessed_model(input_shape, classes):
     """A linear model. A Ray worker that builds it, as it must to train, leaves its node's id."""
-    from fl_dpftrl.simulations.learners.built_in.architectures import linear
+    from fl_dpftrl.simulations.learners.built_in.architectures import build
 
     if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
         Path(os.environ["WITNESSES"], ray.get_runtime_context().get_node_id()).touch()
-    return linear(input_shape, classes)
+    return build("linear", input_shape, classes, seed=0)
 
 
 def _start_nodes_without_waiting_for_their_agents():
