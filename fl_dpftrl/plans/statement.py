@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from fl_dpftrl.privacy.accounting import format_up as format_up
+from fl_dpftrl.privacy.accounting import format_up
 
 TRUSTED_SERVER = {
     "node": "The server is trusted: it sees the updates, or their sum, before it adds the noise.",
