@@ -36,7 +36,8 @@ class Outcome:
 
 def world_of(study: Study, learner: Learner) -> World:
     absences = (study.dropout, study.online_share, study.day_length)
-    return World(learner.nodes, *absences, people=learner.population)
+    people = learner.population if study.unit == "record" else 0
+    return World(learner.nodes, *absences, people=people)
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,6 @@ def test_draws_get_the_matrix_that_was_accounted_for_even_if_it_is_ill_condition
     i = np.arange(200)
     plan = own(np.tril(toeplitz((i + 1) * (i + 2) / 2 * 0.977**i)))
     units = np.eye(200)
-    applied = stream(plan.factorization, lambda t, _: units[t].copy(), 200)
+    applied = stream(plan.factorization, lambda t, _: units[t].copy(), 200, np.float64)
     implied = np.linalg.norm(np.linalg.inv(applied), axis=0).max()
     assert implied == pytest.approx(plan.sensitivity, rel=1e-8)
