@@ -65,7 +65,7 @@ def test_a_record_statement_says_who_is_protected_and_from_whom():
     text = " ".join(str(made).split())
     for part in ("one person", "sees each silo's sum", "several silos", "and never ε", "20 groups"):
         assert part in text
-    assert any("Rounding inside the model" in gap for gap in made.statement()["not_covered"])
+    assert any("A silo as a whole" in gap for gap in made.statement()["not_covered"])
     assert "node" not in text
     assert json.loads(json.dumps(made.statement()))["mu"] == pytest.approx(0.50155, rel=1e-4)
 

@@ -64,7 +64,6 @@ def test_the_statement_gives_what_a_reviewer_needs():
     [
         "Whether a node was online",
         "Tuning on private data",
-        "Floating-point attacks",
         "One person behind several nodes",
         "under a new identity",
         "stopped because of what its models showed: quote the plan's ε",
