@@ -81,6 +81,8 @@ class LegacyDPFTRL(OlderStrategy):
         fraction_evaluate: float = 0.0,
         release_client_metrics: bool = False,
         allow_new_nodes: bool = False,
+        arrayrecord_key: str = "arrays",
+        configrecord_key: str = "config",
         state_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         **unknown: Never,

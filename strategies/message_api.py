@@ -66,11 +66,15 @@ class MessageStrategy(Strategy):
     @property
     def arrays(self) -> ArrayRecord | None:
         """The model after the last released round, or None before the run has been given one."""
-        return self._run.arrays()
+        model = self._run.order.released_model
+        return None if model is None else ArrayRecord(model)
 
     def privacy_spent(self) -> PrivacySpent:
         """ε and δ of the rounds released so far."""
-        return self._run.spent()
+        released = self._run.order.released
+        plan, rounds = released.plan, released.rounds
+        accountant = "pld" if plan.rule.secret else "gaussian-dp"
+        return PrivacySpent(plan.epsilon_after(rounds), plan.delta, rounds, accountant)
 
     def statement(self) -> dict[str, Any]:
         """The plan's privacy statement as JSON, with what this strategy's arguments add to it."""

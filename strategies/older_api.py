@@ -1,10 +1,8 @@
 """Connects a run to Flower's older API."""
 
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from flwr.app import ArrayRecord
 from flwr.common import (
     EvaluateIns,
     EvaluateRes,
@@ -18,10 +16,9 @@ from flwr.common import (
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
-from flwr.serverapp import PrivacySpent
 
-from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.strategies.config import run_config as config
+from fl_dpftrl.strategies.message_api import MessageStrategy
 from fl_dpftrl.strategies.run.release import Round
 from fl_dpftrl.strategies.run.run import Run
 from fl_dpftrl.strategies.run.state import TrainingState
@@ -41,12 +38,11 @@ Reports: TypeAlias = list[tuple[int, Metrics]]
 ConfigFn: TypeAlias = Callable[[int], dict[str, Scalar]]
 EvaluateFn: TypeAlias = Callable[[int, NDArrays, Metrics], tuple[float, Metrics] | None]
 
+_SHARED = "state_dir plan next_round arrays privacy_spent statement summary __getstate__"
+
 
 class OlderStrategy(Strategy):
-    """Its subclasses make the run, and say how a round's results arrive.
-
-    The members that `DPFTRL` has too mean the same here.
-    """
+    """Its subclasses make the run, and say how a round's results arrive."""
 
     def __init__(self, run: Run, given: Mapping[str, Any]) -> None:
         self._run, initial_parameters = run, given["initial_parameters"]
@@ -84,34 +80,10 @@ class OlderStrategy(Strategy):
             raise ValueError(f"{cls.__name__} cannot rehearse. Remove the key 'dpftrl.rehearse'.")
         return strategy
 
-    @property
-    def state_dir(self) -> Path | None:
-        return self._run.store.path
-
-    @property
-    def plan(self) -> Plan:
-        return self._run.order.released.plan
-
-    @property
-    def next_round(self) -> int:
-        return self._run.order.released.rounds + 1
-
-    @property
-    def arrays(self) -> ArrayRecord | None:
-        return self._run.arrays()
-
-    def privacy_spent(self) -> PrivacySpent:
-        return self._run.spent()
-
-    def statement(self) -> dict[str, Any]:
-        return self._run.statement()
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._run.order.refuse_a_copy()
-        return vars(self)
-
-    def summary(self) -> None:
-        self._run.log.statement(self.statement())
+    # These only ask the run, so they are the same under either API.
+    state_dir, plan, next_round, arrays, privacy_spent, statement, summary, __getstate__ = (
+        vars(MessageStrategy)[name] for name in _SHARED.split()
+    )
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         """The model to go on from: the last released one, or else `initial_parameters`."""

@@ -5,8 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from flwr.app import Array, ArrayRecord, RecordDict
-from flwr.serverapp import PrivacySpent
+from flwr.app import Array, RecordDict
 
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.strategies.run import caveats
@@ -83,16 +82,6 @@ class Run:
             taken.finish(parts)
         self.log.released(taken, tally)
         return taken.state
-
-    def arrays(self) -> ArrayRecord | None:
-        model = self.order.released_model
-        return None if model is None else ArrayRecord(model)
-
-    def spent(self) -> PrivacySpent:
-        released = self.order.released
-        plan, rounds = released.plan, released.rounds
-        accountant = "pld" if plan.rule.secret else "gaussian-dp"
-        return PrivacySpent(plan.epsilon_after(rounds), plan.delta, rounds, accountant)
 
     def statement(self) -> dict[str, Any]:
         released = self.order.released
