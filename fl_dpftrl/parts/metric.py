@@ -23,12 +23,17 @@ class Metric:
     share: float
     size: ClassVar[int] = 1
 
+    def __post_init__(self) -> None:
+        checks.real(
+            "high", self.high, above=checks.real("low", self.low, above=-1e100), below=1e100
+        )
+
     @property
     def words(self) -> str:
         return f"The metric {self.name!r} is clamped and noised"
 
-    def encode(self, units: Units) -> Doubles:
-        return np.array([self._centred(own.get(self.name)) for own in units.metrics])[:, None]
+    def total(self, units: Units) -> Doubles:
+        return np.array([sum(self._centred(own.get(self.name)) for own in units.metrics)], float)
 
     def read(self, means: Doubles, reading: Reading) -> None:
         reading.metrics[self.name] = self.low + (self.high - self.low) * (float(means[0]) + 1) / 2

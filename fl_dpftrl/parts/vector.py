@@ -5,22 +5,31 @@ row, times √(its share). The shares add up to 1, so the vector's norm is at mo
 assumes. A missing reply is the zero vector.
 """
 
+import math
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from fl_dpftrl import checks
 from fl_dpftrl.mechanisms.contract import Doubles
-from fl_dpftrl.parts.contract import Part, Reading, Units
+from fl_dpftrl.parts.contract import Part, Reading, RoundPart, Units
 from fl_dpftrl.parts.metric import Metric
 from fl_dpftrl.parts.vote import Vote
 
-KINDS: dict[str, type[Part]] = {kind.__name__: kind for kind in (Metric, Vote)}
+P = TypeVar("P", bound=Part, covariant=True)
+KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Metric, Vote)}
 
 
 @dataclass(frozen=True)
-class Vector:
-    parts: tuple[Part, ...]
+class Vector(Generic[P]):
+    """A question's has no update, and its parts' shares add up to 1."""
+
+    parts: tuple[P, ...]
+
+    def __post_init__(self) -> None:
+        shares = [checks.real("A part's share", part.share, above=0) for part in self.parts]
+        checks.real("The sum of the parts' shares", math.fsum(shares), at_most=1 + 1e-12)
 
     @property
     def size(self) -> int:
@@ -38,9 +47,9 @@ class Vector:
 
     def sum_of(self, units: Units) -> Doubles:
         """The parts' rows, added up and not yet scaled."""
-        return np.concatenate([np.zeros(0), *(part.encode(units).sum(0) for part in self.parts)])
+        return np.concatenate([np.zeros(0), *(part.total(units) for part in self.parts)])
 
-    def read(self, means: Doubles, clipping_norm: float) -> Reading:
+    def read(self: "Vector[RoundPart]", means: Doubles, clipping_norm: float) -> Reading:
         reading, ends = Reading(clipping_norm), np.cumsum([part.size for part in self.parts])
         for part, own in zip(self.parts, np.split(means, ends), strict=False):
             part.read(own, reading)

@@ -72,10 +72,13 @@ class Vote:
     size: ClassVar[int] = 1
     words: ClassVar[str] = "The clipping norm adapts by a noisy vote"
 
-    def encode(self, units: Units) -> Doubles:
+    def __post_init__(self) -> None:
+        checks.real("quantile", self.quantile, above=0, below=1)
+
+    def total(self, units: Units) -> Doubles:
         clipped = np.fromiter(map(was_clipped, units.norms.tolist(), units.metrics), bool)
         votes = np.where(clipped, self.quantile, self.quantile - 1)
-        return votes[:, None] / max(self.quantile, 1 - self.quantile)
+        return np.sum(votes / max(self.quantile, 1 - self.quantile), keepdims=True)
 
     def read(self, means: Doubles, reading: Reading) -> None:
         reading.metrics[NORM_METRIC] = norm = reading.clipping_norm

@@ -64,7 +64,7 @@ class _Collection:
                 if tally.on_usable:
                     tally.on_usable(node, metrics)
             if vector.parts:
-                parts += vector.sum_of(Units(np.array(norms), reported))
+                parts += vector.sum_of(Units.of_updates(norms, reported))
             del batch, _  # Before the next replies arrive.
         return Sums(updates.total, parts)
 

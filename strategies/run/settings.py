@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fl_dpftrl.aggregation.optimizers import Optimizer
-from fl_dpftrl.parts.contract import Part
+from fl_dpftrl.parts.contract import RoundPart
 from fl_dpftrl.parts.metric import Metric
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.parts.vote import AdaptiveClipping
@@ -52,10 +52,10 @@ class Settings:
         }
 
 
-def vector_of(plan: Plan, fixed: Mapping[str, Any]) -> Vector:
+def vector_of(plan: Plan, fixed: Mapping[str, Any]) -> Vector[RoundPart]:
     """The parts of a run that began with these arguments: its metrics, and then the vote."""
     metrics, norm = fixed["private_metrics"], fixed["clipping_norm"]
-    parts: list[Part] = [
+    parts: list[RoundPart] = [
         Metric(name, low, high, fixed["private_metrics_share"] / len(metrics))
         for name, (low, high) in metrics.items()
     ]

@@ -11,6 +11,7 @@ from flwr.app import Array
 from fl_dpftrl.aggregation.noise import NoiseState
 from fl_dpftrl.aggregation.randomness import new_key
 from fl_dpftrl.mechanisms.contract import Floats
+from fl_dpftrl.parts.contract import RoundPart
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.strategies.model.layout import Layout, describe
@@ -86,7 +87,7 @@ class TrainingState:
         return int(self.arguments["num_sampled_clients"])
 
     @cached_property
-    def vector(self) -> Vector:
+    def vector(self) -> Vector[RoundPart]:
         return vector_of(self.plan, self.arguments)
 
     @property

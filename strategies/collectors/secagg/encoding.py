@@ -30,7 +30,7 @@ from flwr.common import NDArrays
 
 from fl_dpftrl.aggregation.clipping import ClippedSum
 from fl_dpftrl.mechanisms.contract import Doubles
-from fl_dpftrl.parts.contract import Units
+from fl_dpftrl.parts.contract import Part, Units
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.parts.vote import was_clipped
 from fl_dpftrl.strategies.model.layout import Layout, UnusableReplyError
@@ -77,7 +77,7 @@ class Encoding:
     clipping_norm: float
     levels: int
     frozen_keys: list[str]
-    vector: Vector
+    vector: Vector[Part]
     release_client_metrics: bool
 
     def dumps(self) -> str:
@@ -107,7 +107,7 @@ class Encoding:
             raise UnusableReplyError("the update holds NaN or infinity")
         norm /= self.clipping_norm
         counts = [1, was_clipped(norm, metrics), min(norm, 1)]
-        parts = self.vector.sum_of(Units(np.array([norm]), [metrics]))
+        parts = self.vector.sum_of(Units.of_updates([norm], [metrics]))
         # The margin in ClippedSum pays for this division, and for the product in `decode`.
         scaled = np.divide(update.total, self.clipping_norm, dtype=np.float64)
         return np.concatenate([scaled, parts, counts, [0]])
