@@ -141,14 +141,15 @@ class SecAggDPFTRL(OlderStrategy):
         context.state[model] = to_record(parameters, True)
         context.history.add_metrics_distributed_fit(server_round, metrics)
 
-    def configure_fit(self, *_: Any, **__: Any) -> Never:
+    def configure_fit(self, server_round: int, parameters: Any, client_manager: Any) -> Never:
         """Refuse Flower's own loops, whose weights and ranges the bound does not hold for."""
         raise RuntimeError(
             "SecAggDPFTRL runs only under DefaultWorkflow(fit_workflow=strategy.fit_workflow). "
             "Nothing was sent."
         )
 
-    aggregate_fit = configure_fit
+    def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> Never:
+        self.configure_fit(server_round, None, None)
 
     def _ask(
         self, server_round: int, parameters: Parameters, grid: Grid, context: LegacyContext
