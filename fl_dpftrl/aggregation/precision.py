@@ -22,8 +22,12 @@ def grid_for(deviation: float) -> float:
 class Precision:
     stored_step: float
     """Float32 holds its multiples exactly, out to 16 standard deviations of any stored noise."""
-    mu_of_one_value: float
-    """A run of n values is within √n times this μ of the same run in exact arithmetic."""
+    own: float
+    earlier: float
+
+    def mu_of(self, values: int) -> float:
+        """A run of so many values is within this μ of the same run in exact arithmetic."""
+        return (self.own + self.earlier) * math.sqrt(values)
 
 
 @lru_cache(maxsize=8)
@@ -36,4 +40,4 @@ def precision_of(mechanism: Mechanism) -> Precision:
     # One that follows earlier draws moves the mean, and C spreads it over the later rounds.
     column = mechanism.sensitivity(Participation(rounds, 1), rounds).value
     earlier = 2.0**-51 * (terms + 16) * math.sqrt(terms * rounds) * spread * column
-    return Precision(2.0 ** (math.ceil(math.log2(16 * spread)) - 24), own + earlier)
+    return Precision(2.0 ** (math.ceil(math.log2(16 * spread)) - 24), own, earlier)

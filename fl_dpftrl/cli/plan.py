@@ -53,6 +53,12 @@ def plan(
             help="The model's trained parameters, to weigh the noise and show the memory."
         ),
     ] = None,
+    statistics: Annotated[
+        float, typer.Option(help="About the share of the budget that describe may spend.")
+    ] = 0.0,
+    holdout: Annotated[
+        float, typer.Option(help="The share of the population that never trains, for score.")
+    ] = 0.0,
     save: Annotated[Path | None, typer.Option(help="Write the chosen plan to this file.")] = None,
     as_json: Json = False,
     **options: Any,
@@ -68,6 +74,7 @@ def plan(
         epsilon = _DEFAULT_EPSILON
     shared = plan_arguments(options)
     shared |= {"rounds": rounds, "epsilon": epsilon, "delta": delta}
+    shared |= {"statistics": statistics, "holdout": holdout}
     if sizes:
         shared |= {"population": sizes[0].online, "cohort": sizes[0].cohort}
     mechanism = options["mechanism"]

@@ -25,14 +25,14 @@ def total(
 ) -> None:
     """Add up the epsilon of several runs on the same data, from plan files and state folders."""
     from fl_dpftrl import total_epsilon
-    from fl_dpftrl.plans.composition import releases_of
+    from fl_dpftrl.plans.composition import histories_of
     from fl_dpftrl.privacy.accounting import format_up
     from fl_dpftrl.privacy.amplification import unamplified
 
     plans, done = zip(*map(_read, paths), strict=True)
     delta = min(plan.delta for plan in plans) if delta is None else delta
     epsilon = total_epsilon(plans, delta=delta)
-    known = unamplified(releases_of(plans), delta)
+    known = max(unamplified(runs, delta) for runs in histories_of(plans))
     runs = [_run(*each) for each in zip(paths, plans, done, strict=True)]
     if as_json:
         figures = {"epsilon": _finite(epsilon), "epsilon_if_sample_known": _finite(known)}

@@ -40,7 +40,7 @@ class _BallLearner(ABC):
         self._horizon = plan.rounds if horizon is None else horizon
         self._batch_size = batch_size
         self._noise = NoiseStream(plan.factorization, self._dim, np.float64, seed=seed)
-        self._scale = plan.multiplier_for(self._dim) * self._clipping_norm
+        self._scale = plan._multiplier_for(self._dim) * self._clipping_norm
         self._origin = np.zeros(self._dim)
         self._batch = ClippedSum(self._origin, self._clipping_norm, self._batch_size)
         self._point = np.zeros(self._dim)

@@ -137,7 +137,7 @@ class ObjectivePerturbation:
         tilt = calibration.objective_noise * draws
         weights = minimise(signed_rows, calibration.regularization, tilt)
         plan = _output_plan(self._epsilon, self._delta)
-        scale = calibration.output_noise * plan.multiplier_for(size) / plan.noise_multiplier
+        scale = calibration.output_noise * plan._multiplier_for(size) / plan.noise_multiplier
         output = NoiseStream(plan.factorization, size, np.float64, seed=self._seed)
         self._weights = output.added_to(weights, scale)
         return self

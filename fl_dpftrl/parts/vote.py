@@ -78,7 +78,7 @@ class Vote:
     def total(self, units: Units) -> Doubles:
         clipped = np.fromiter(map(was_clipped, units.norms.tolist(), units.metrics), bool)
         votes = np.where(clipped, self.quantile, self.quantile - 1)
-        return np.sum(votes / max(self.quantile, 1 - self.quantile), keepdims=True)
+        return np.array([np.sum(votes / max(self.quantile, 1 - self.quantile))])
 
     def read(self, means: Doubles, reading: Reading) -> None:
         reading.metrics[NORM_METRIC] = norm = reading.clipping_norm

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,11 @@ from fl_dpftrl.mechanisms.design.objective import Objective, Problem
 from fl_dpftrl.mechanisms.independent import Independent
 from fl_dpftrl.mechanisms.toeplitz import most_bands
 from fl_dpftrl.privacy import amplification
+from fl_dpftrl.privacy.accounting import epsilon_for, mu_for, remainder
 from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.rules.contract import Rule
 from fl_dpftrl.rules.grouped import Sampled
+from fl_dpftrl.rules.separated import trained_of
 
 MAX_SAMPLED_ROUNDS = 100_000
 
@@ -28,6 +31,8 @@ class Design:
     factorization: Mechanism
     rule: Rule
     noise_multiplier: float
+    statistics_mu: float
+    scores_mu: float
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Designer:
     max_buffers: int | None
     bands: int | None
     restart_every: int | None
+    statistics: float
 
     def unsampled(self, rule: Rule) -> Design:
         rounds = self.objective.rounds
@@ -55,7 +61,7 @@ class Designer:
             return self._calibrated(*auto.choose(problem, self.max_buffers), rule)
         return self._calibrated(self.name, DESIGNS[self.name](problem), rule)
 
-    def sampled(self, unit: str, population: int, cohort: int) -> Design:
+    def sampled(self, unit: str, population: int, cohort: int, holdout: float) -> Design:
         rounds = self.objective.rounds
         if self.name not in ("auto", "independent", "banded"):
             raise ValueError(
@@ -68,14 +74,14 @@ class Designer:
                 f'is {rounds:,}. Use participation="separated" with mechanism="blt".'
             )
         self._require_taker("restart_every", self.restart_every)
-        bands = self._bands(population, cohort)
+        bands = self._bands(int(trained_of(population, holdout)), cohort)
         turns = -(-rounds // bands)
         if self.delta < (least := amplification.least_delta(turns)):
             raise ValueError(
                 f"delta={self.delta:g} is too small for this sampled plan: below {least:g}, "
                 'rounding hides what sampling gains. Use participation="separated".'
             )
-        rule = Sampled(Participation(bands, turns, cyclic=True), unit, population, cohort)
+        rule = Sampled(Participation(bands, turns, cyclic=True), unit, population, cohort, holdout)
         if bands == 1 and self.name != "banded":
             return self._calibrated("independent", Independent(rounds), rule)
         # Only the longest column counts here, so a shorter one would waste budget.
@@ -114,14 +120,28 @@ class Designer:
                 "noise_multiplier needs bands in a sampled plan, since the same multiplier gives "
                 "each number of bands another ε. Give epsilon, or bands."
             )
+        if self.statistics:  # About what is left for training.
+            epsilon = epsilon_for(
+                math.sqrt(1 - self.statistics) * mu_for(epsilon, self.delta), self.delta
+            )
         return sampling.best_bands(self.objective, most, cohort / population, epsilon, self.delta)
 
     def _calibrated(self, name: str, factorization: Mechanism, rule: Rule) -> Design:
-        multiplier = self.noise_multiplier
+        """Statistics take their share of the μ² of one Gaussian release at the plan's ε."""
+        multiplier, delta, share = self.noise_multiplier, self.delta, self.statistics
         if self.epsilon is not None:
-            multiplier = rule.calibrate(factorization, self.epsilon, self.delta)
-        assert multiplier is not None
-        return Design(name, factorization, rule, multiplier)
+            whole = mu_for(self.epsilon, delta)
+            beside = math.sqrt(share) * whole
+            multiplier = rule.calibrate(factorization, self.epsilon, delta, beside)
+        elif multiplier and (share or rule.holdout):
+            spent = partial(rule.epsilon, factorization, multiplier, delta, factorization.rounds)
+            beside = math.sqrt(share / (1 - share)) * mu_for(max(spent(), 1e-6), delta)
+            whole = max(mu_for(max(spent(beside), 1e-6), delta), beside)
+        else:
+            infinite = (math.inf if asked else 0.0 for asked in (share, rule.holdout))
+            return Design(name, factorization, rule, multiplier or 0.0, *infinite)
+        scores = remainder(whole, beside) if rule.holdout else 0.0
+        return Design(name, factorization, rule, multiplier, beside, scores)
 
     def _require_taker(self, option: str, value: int | None) -> None:
         takers = [key for key, own in MECHANISMS.items() if own == option]

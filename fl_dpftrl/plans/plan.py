@@ -57,6 +57,16 @@ class Plan(Guarantee):
         return self.rule.cohort
 
     @property
+    def statistics(self) -> float:
+        """About the share of the budget, in μ², that `describe` may spend."""
+        return float(self.arguments.get("statistics", 0.0))
+
+    @property
+    def holdout(self) -> float:
+        """The share of the units that never train, and that `score` asks."""
+        return self.rule.holdout
+
+    @property
     def min_separation(self) -> int:
         """The least difference between two rounds of one unit."""
         return self.rule.limits.min_separation
@@ -93,6 +103,7 @@ class Plan(Guarantee):
     def statement(self) -> dict[str, Any]:
         """The privacy statement, ready for `json.dumps`. An infinite ε, μ or ρ is None."""
         exact = self.factorization.sensitivity(self.rule.limits, self.rounds).exact
+        mus = self._statistics_mu, math.hypot(self._statistics_mu, self._scores_mu)
         entries: dict[str, Any] = {
             "epsilon": self.epsilon,
             "delta": self.delta,
@@ -106,8 +117,11 @@ class Plan(Guarantee):
             "sensitivity_is_exact": exact,
             "rmse": self.rmse,
             "max_error": self.max_error,
-            **self.rule.words(self.factorization, self.noise_multiplier, self.delta),
+            **self.rule.words(self.factorization, self.noise_multiplier, self.delta, *mus),
         }
+        if self._statistics_mu or self.holdout:
+            entries |= {"statistics": self.statistics, "holdout": self.holdout}
+            entries |= {"statistics_mu": self._statistics_mu, "scores_mu": self._scores_mu}
         entries["assumptions"].insert(0, TRUSTED_SERVER[self.unit])
         return {name: None if value == math.inf else value for name, value in entries.items()}
 
@@ -143,7 +157,8 @@ class Plan(Guarantee):
     def _identity(self) -> tuple[object, ...]:
         matrix: Any = self.factorization
         parts = (np.asarray(getattr(matrix, field.name)).tobytes() for field in fields(matrix))
-        return (self.mechanism, self.noise_multiplier, self.delta, self.rule, *parts)
+        noise = self.noise_multiplier, self._statistics_mu, self._scores_mu
+        return (self.mechanism, *noise, self.delta, self.rule, *parts)
 
     @cached_property
     def _row_errors(self) -> NDArray[np.float64]:

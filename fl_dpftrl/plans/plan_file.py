@@ -5,7 +5,7 @@ mark and reindenting. It catches accidents and is no signature. What keeps a loa
 that its sensitivity and ε are computed again from its matrix.
 
 Format 1 has only unsampled plans of nodes. Format 2 adds the unit, the rule's name, the population
-and the cohort, for the other plans. Format 3 has those for every plan.
+and the cohort, for the other plans. Format 3 has those for every plan, and the questions' budgets.
 """
 
 import base64
@@ -68,7 +68,10 @@ def dumps(plan: Guarantee) -> bytes:
         "participation": rule.name,
         "population": rule.population,
         "cohort": rule.cohort,
-        "epsilon": plan.epsilon if math.isfinite(plan.epsilon) else None,
+        "holdout": rule.holdout,
+        "statistics_mu": _finite(plan._statistics_mu),
+        "scores_mu": _finite(plan._scores_mu),
+        "epsilon": _finite(plan.epsilon),
         "delta": plan.delta,
         "noise_multiplier": plan.noise_multiplier,
         "sensitivity": plan.sensitivity,
@@ -131,6 +134,7 @@ def _restore(document: dict[str, Any], kind: type[_Plan]) -> _Plan:
         matrix,
         _rule(document, limits),
         json.dumps(dict(document["arguments"])),
+        *(_mu(name, document.get(name, 0)) for name in ("statistics_mu", "scores_mu")),
     )
     # A sampled ε goes through a Fourier transform, whose rounding differs between machines.
     for figure, slack in (("sensitivity", 1e-7), ("epsilon", 2e-3 if plan.rule.secret else 1e-7)):
@@ -150,9 +154,19 @@ def _rule(document: dict[str, Any], limits: Participation) -> Rule:
     kind = Sampled if document["participation"] == "sampled" else kind
     if kind is not Separated:
         checks.whole("cohort", document["cohort"])
-    rule = kind(limits, unit, document["population"], document["cohort"])
+    rule = kind(
+        limits, unit, document["population"], document["cohort"], document.get("holdout", 0)
+    )
     checks.choice("participation", document["participation"], [rule.name])
     return rule
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _mu(name: str, value: object) -> float:
+    return math.inf if value is None else checks.real(name, value, at_least=0)
 
 
 def _checksum(document: dict[str, Any]) -> str:

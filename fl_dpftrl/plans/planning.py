@@ -37,6 +37,8 @@ def make_plan(
     window: int | None = None,
     momentum: float = 0.0,
     learning_rates: Sequence[float] | NDArray[Any] | None = None,
+    statistics: float = 0.0,
+    holdout: float = 0.0,
 ) -> Plan:
     """Plan the noise of a run. No data is needed, and no privacy is spent.
 
@@ -80,6 +82,11 @@ def make_plan(
         The server momentum to optimise for.
     learning_rates : sequence of float, optional
         The server learning rate of each round, to optimise for. Only their ratios matter.
+    statistics : float
+        About the share of the budget, counted in μ², that `describe` may spend. It needs
+        `unit="record"`.
+    holdout : float
+        The share of the units that never train, and that `score` asks. `population` has them too.
 
     Examples
     --------
@@ -91,9 +98,12 @@ def make_plan(
     delta = checks.real("delta", delta, above=0, below=1)
     name = _name(mechanism)
     epsilon, noise_multiplier = _budget(epsilon, noise_multiplier, name)
-    asked = RuleChoice(
-        rounds, unit, participation, min_separation, max_participations, population, cohort
-    )
+    statistics = checks.real("statistics", statistics, at_least=0, at_most=0.9)
+    holdout = checks.real("holdout", holdout, at_least=0, below=1)
+    sizes = min_separation, max_participations, population, cohort
+    asked = RuleChoice(rounds, unit, participation, *sizes, holdout)
+    if statistics and unit != "record":
+        raise ValueError('statistics needs unit="record": describe reads the tables of silos.')
     designer = Designer(
         _objective(rounds, objective, window, momentum, learning_rates),
         delta,
@@ -104,6 +114,7 @@ def make_plan(
         None if max_buffers is None else checks.whole("max_buffers", max_buffers, at_least=0),
         None if bands is None else checks.whole("bands", bands),
         None if restart_every is None else checks.whole("restart_every", restart_every),
+        statistics,
     )
     design = asked.design(designer)
 
@@ -124,6 +135,7 @@ def make_plan(
         "momentum": designer.objective.momentum,
         "learning_rates": designer.objective.learning_rates,
     }
+    arguments |= {name: x for name, x in (("statistics", statistics), ("holdout", holdout)) if x}
     if isinstance(design.factorization, Matrix) and name == OWN_MATRIX:
         entries = design.factorization.matrix.astype("<f8")
         arguments["matrix_sha256"] = hashlib.sha256(entries.data).hexdigest()
@@ -134,6 +146,8 @@ def make_plan(
         design.factorization,
         design.rule,
         json.dumps(arguments),
+        design.statistics_mu,
+        design.scores_mu,
     )
 
 

@@ -7,7 +7,7 @@ from fl_dpftrl import checks
 from fl_dpftrl.plans.designing import Design, Designer
 from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.rules.grouped import UNITS, Grouped
-from fl_dpftrl.rules.separated import Separated
+from fl_dpftrl.rules.separated import Separated, trained_of
 
 _RULES = ("separated", "cyclic", "sampled")
 _MAX_COUNT = 10**12
@@ -22,6 +22,7 @@ class RuleChoice:
     count: int | None
     population: int | None
     cohort: int | None
+    holdout: float
 
     def __post_init__(self) -> None:
         if checks.choice("unit", self.unit, UNITS) == "node" and self.participation is None:
@@ -75,8 +76,8 @@ class RuleChoice:
     def _design(self, name: str, designer: Designer) -> Design:
         if not self._in_groups:
             limits = self._limits(name == "cyclic")
-            sizes = (None, None) if self.cohort is None else self._sizes()
-            return designer.unsampled(Separated(limits, "node", *sizes))
+            nodes, each = (None, None) if self.cohort is None else self._sizes()
+            return designer.unsampled(Separated(limits, "node", nodes, each, self.holdout))
         population, cohort = self._sizes()
         if name == "sampled":
             if self.count is not None:
@@ -84,10 +85,9 @@ class RuleChoice:
                     'participation="sampled" takes no max_participations: a limit would make one '
                     "coin depend on another."
                 )
-            return designer.sampled(self.unit, population, cohort)
-        rule = Grouped(
-            self._fitted(population // cohort, name == "cyclic"), self.unit, population, cohort
-        )
+            return designer.sampled(self.unit, population, cohort, self.holdout)
+        limits = self._fitted(self._trained(population) // cohort, name == "cyclic")
+        rule = Grouped(limits, self.unit, population, cohort, self.holdout)
         rule.require_every_turn(self.rounds)
         return designer.unsampled(rule)
 
@@ -97,6 +97,7 @@ class RuleChoice:
             if separation is not None:
                 raise ValueError("Give min_separation, or population and cohort, but not both.")
             population, cohort = self._sizes()
+            population = self._trained(population)
             if count is not None and count * population < rounds * cohort:
                 raise ValueError(
                     f"{rounds:,} rounds with cohort={cohort:,} need {rounds * cohort:,} "
@@ -120,4 +121,12 @@ class RuleChoice:
         cohort = checks.whole("cohort", self.cohort)
         if cohort > population:
             raise ValueError(f"cohort={cohort:,} is more than population={population:,}.")
+        if cohort > self._trained(population):
+            raise ValueError(
+                f"holdout={self.holdout:g} leaves {self._trained(population):,} of the population "
+                f"to train, and cohort={cohort:,} is more than that."
+            )
         return population, cohort
+
+    def _trained(self, population: int) -> int:
+        return int(trained_of(population, self.holdout))

@@ -40,6 +40,17 @@ def format_statement(statement: Mapping[str, Any]) -> str:
         "Error": f"rmse {s['rmse']:.4g} and at most {s['max_error']:.4g} in the running sums, "
         "in clipping norms",
     }
+    if s.get("statistics"):
+        rows["Statistics"] = (
+            f"of everyone, with Gaussian noise at μ = {format_up(s['statistics_mu'])} for all "
+            "calls of describe together. This ε includes them"
+        )
+    if s.get("holdout"):
+        rows["Scores"] = (
+            f"a keyed hash holds {100 * s['holdout']:g}% out for the whole run. They never train, "
+            f"and no others are scored, at μ = {format_up(s['scores_mu'])} for all calls of score "
+            "together. This ε holds for both kinds"
+        )
     lines = ["Privacy statement"]
     lines += [_hang(f"  {label:<15}", text) for label, text in rows.items()]
     for title, key in (("Assumed", "assumptions"), ("Not covered", "not_covered")):

@@ -57,6 +57,11 @@ def mu_for(epsilon: float, delta: float) -> float:
     return mu / (1 + _RELATIVE_MARGIN)
 
 
+def remainder(mu: float, used: float) -> float:
+    """The μ that is left. Gaussian releases add up in μ²."""
+    return mu * math.sqrt(1 - (used / mu) ** 2)
+
+
 def round_up(value: float, digits: int) -> float:
     """The least number of so many significant digits that is not below `value`."""
     if math.isinf(value):

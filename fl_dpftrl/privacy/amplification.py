@@ -51,12 +51,16 @@ def epsilon_for(runs: Runs, delta: float, step: float | None = None) -> float:
     return min(accounting.round_up(epsilon, 9), bound) if epsilon <= _LARGEST_EPSILON else bound
 
 
-def epsilon_of_first(count: int, whole: Releases, delta: float) -> float:
+def with_gaussian(run: Releases, mu: float) -> Runs:
+    return (run, Releases(mu)) if mu else (run,)
+
+
+def epsilon_of_first(count: int, whole: Releases, delta: float, beside: float = 0.0) -> float:
     """The ε of the first releases. They share the whole run's grid, so that ε never falls."""
-    first = (replace(whole, count=min(count, whole.count)),)
-    if not _amplified((whole,), delta):
+    first = with_gaussian(replace(whole, count=min(count, whole.count)), beside)
+    if not _amplified(runs := with_gaussian(whole, beside), delta):
         return unamplified(first, delta)
-    return epsilon_for(first, delta, _settled_step((whole,), delta))
+    return epsilon_for(first, delta, _settled_step(runs, delta))
 
 
 def _amplified(runs: Runs, delta: float) -> bool:
@@ -77,24 +81,31 @@ def _settled_step(runs: Runs, delta: float) -> float:
     return step
 
 
-def mu_for(epsilon: float, delta: float, probability: float, count: int) -> float:
-    """About the largest μ of one release that keeps them all within `epsilon`. Check the result."""
-    safe = accounting.mu_for(epsilon, delta) / math.sqrt(count)
+def mu_for(
+    epsilon: float, delta: float, probability: float, count: int, beside: float = 0.0
+) -> float:
+    """About the largest μ of one release that keeps them all within `epsilon`. Check the result.
+
+    `beside` is the μ of one more Gaussian release, which is not sampled.
+    """
+    safe = accounting.remainder(accounting.mu_for(epsilon, delta), beside) / math.sqrt(count)
     if probability == 1 or safe >= LARGEST_MU:
         return safe
     target = min(epsilon, 0.9 * _LARGEST_EPSILON)
 
     @cache
     def excess(mu: float) -> float:
-        runs = (Releases(mu, probability, count),)
+        runs = with_gaussian(Releases(mu, probability, count), beside)
         return epsilon_for(runs, delta, _step(runs, target)) - target
 
     # Many releases together are nearly Gaussian, with μ² = count·probability²·(e^(μ₁²) − 1).
     low = high = min(math.sqrt(math.log1p((safe / probability) ** 2)), LARGEST_MU)
-    while excess(low) > 0:
+    while excess(low) > 0 and low > safe:
         low, high = low / 1.25, low
     while excess(high) <= 0 and high < LARGEST_MU:
         low, high = high, min(high * 1.25, LARGEST_MU)
+    if excess(low) > 0:
+        return safe
     root = brentq(excess, low, high, xtol=1e-300, rtol=_TOLERANCE) if excess(high) > 0 else high
     return max(float(root) / (1 + _TOLERANCE), safe)
 

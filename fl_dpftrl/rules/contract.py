@@ -30,6 +30,10 @@ class Rule(Protocol):
     def cohort(self) -> int | None: ...
 
     @property
+    def holdout(self) -> float:
+        """The share of the units that never train."""
+
+    @property
     def secret(self) -> bool:
         """Whether ε rests on nobody learning who was drawn, or how many."""
 
@@ -40,11 +44,15 @@ class Rule(Protocol):
     def releases(self, mechanism: Mechanism, multiplier: float, rounds: int) -> Releases:
         """Gaussian releases that reveal at least as much as the first `rounds` ≥ 1 rounds."""
 
-    def epsilon(self, mechanism: Mechanism, multiplier: float, delta: float, rounds: int) -> float:
-        """The ε of the first `rounds` ≥ 1 rounds, at this noise multiplier."""
+    def epsilon(
+        self, mechanism: Mechanism, multiplier: float, delta: float, rounds: int, beside: float = 0
+    ) -> float:
+        """The ε of the first `rounds` ≥ 1 rounds, and of one Gaussian release with μ = `beside`."""
 
-    def calibrate(self, mechanism: Mechanism, epsilon: float, delta: float) -> float:
-        """The least noise multiplier, or a little more, that keeps the run within `epsilon`."""
+    def calibrate(self, mechanism: Mechanism, epsilon: float, delta: float, beside: float) -> float:
+        """The least noise multiplier, or a little more, that keeps both within `epsilon`."""
 
-    def words(self, mechanism: Mechanism, multiplier: float, delta: float) -> dict[str, Any]:
-        """The rule's entries in the privacy statement."""
+    def words(
+        self, mechanism: Mechanism, multiplier: float, delta: float, beside: float, other: float
+    ) -> dict[str, Any]:
+        """The rule's entries in the privacy statement. `other` is the μ of a held-out unit."""

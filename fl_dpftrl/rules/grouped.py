@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from fl_dpftrl.mechanisms.contract import Mechanism
 from fl_dpftrl.privacy import amplification
-from fl_dpftrl.privacy.accounting import Releases
+from fl_dpftrl.privacy.accounting import Releases, epsilon_for
 from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.rules import wording
-from fl_dpftrl.rules.separated import Separated
+from fl_dpftrl.rules.separated import Separated, trained_of
 from fl_dpftrl.rules.turns import Turns
 
 UNITS = ("node", "record")
@@ -33,8 +33,7 @@ class Grouped(Separated):
         self.require_every_turn(mechanism.rounds)
         return super().releases(mechanism, multiplier, rounds)
 
-    def words(self, mechanism: Mechanism, multiplier: float, delta: float) -> dict[str, Any]:
-        mu = self.releases(mechanism, multiplier, mechanism.rounds).mu
+    def _words(self, mu: float) -> dict[str, Any]:
         return wording.grouped(mu) | {"population": self.population, "cohort": self.cohort}
 
     def require_every_turn(self, rounds: int) -> None:
@@ -65,7 +64,7 @@ class Sampled(Grouped):
     @property
     def turns(self) -> Turns:
         groups = self.limits.min_separation
-        return Turns(groups, groups * self.cohort / self.population)
+        return Turns(groups, groups * self.cohort / trained_of(self.population, self.holdout))
 
     def releases(self, mechanism: Mechanism, multiplier: float, rounds: int) -> Releases:
         self.require_every_turn(mechanism.rounds)
@@ -76,24 +75,30 @@ class Sampled(Grouped):
         mu = longest / multiplier if multiplier else math.inf
         return Releases(mu, turns.probability, -(-rounds // turns.groups))
 
-    def epsilon(self, mechanism: Mechanism, multiplier: float, delta: float, rounds: int) -> float:
+    def epsilon(
+        self, mechanism: Mechanism, multiplier: float, delta: float, rounds: int, beside: float = 0
+    ) -> float:
         whole = self.releases(mechanism, multiplier, mechanism.rounds)
         # Counts above 256 are rounded up to eight bits, so that a long run asks for few of them.
         count = -(-rounds // self.turns.groups)
         count += -count % (1 << max(count.bit_length() - 8, 0))
-        return amplification.epsilon_of_first(count, whole, delta)
+        return amplification.epsilon_of_first(count, whole, delta, beside)
 
-    def calibrate(self, mechanism: Mechanism, epsilon: float, delta: float) -> float:
+    def calibrate(self, mechanism: Mechanism, epsilon: float, delta: float, beside: float) -> float:
         unit = self.releases(mechanism, 1.0, mechanism.rounds)
-        multiplier = unit.mu / amplification.mu_for(epsilon, delta, unit.probability, unit.count)
+        mu = amplification.mu_for(epsilon, delta, unit.probability, unit.count, beside)
+        multiplier = unit.mu / mu
         step = 1e-6
-        while self.epsilon(mechanism, multiplier, delta, mechanism.rounds) > epsilon:
+        while self.epsilon(mechanism, multiplier, delta, mechanism.rounds, beside) > epsilon:
             multiplier, step = multiplier * (1 + step), 4 * step
         return multiplier
 
-    def words(self, mechanism: Mechanism, multiplier: float, delta: float) -> dict[str, Any]:
+    def words(
+        self, mechanism: Mechanism, multiplier: float, delta: float, beside: float, other: float
+    ) -> dict[str, Any]:
         whole = self.releases(mechanism, multiplier, mechanism.rounds)
-        return wording.sampled(self.unit, amplification.unamplified((whole,), delta)) | {
+        known = amplification.unamplified(amplification.with_gaussian(whole, beside), delta)
+        return wording.sampled(self.unit, max(known, epsilon_for(other, delta))) | {
             "population": self.population,
             "cohort": self.cohort,
             "bands": self.turns.groups,

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from fl_dpftrl import checks
 from fl_dpftrl.mechanisms.contract import Mechanism
-from fl_dpftrl.privacy.accounting import Releases, epsilon_for, mu_for
+from fl_dpftrl.privacy.accounting import Releases, epsilon_for, mu_for, remainder
 from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.rules import wording
 from fl_dpftrl.rules.turns import Turns
@@ -20,9 +20,11 @@ class Separated:
     unit: str
     population: int | None = field(default=None, compare=False)
     cohort: int | None = field(default=None, compare=False)
+    holdout: float = 0.0
     secret: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        checks.real("holdout", self.holdout, at_least=0, below=1)
         if (self.population, self.cohort) != (None, None):
             checks.whole("cohort", self.cohort, at_most=checks.whole("population", self.population))
 
@@ -39,11 +41,27 @@ class Separated:
         sensitivity = mechanism.sensitivity(self.limits, rounds).value
         return Releases(sensitivity / multiplier if multiplier else math.inf)
 
-    def epsilon(self, mechanism: Mechanism, multiplier: float, delta: float, rounds: int) -> float:
-        return epsilon_for(self.releases(mechanism, multiplier, rounds).mu, delta)
+    def epsilon(
+        self, mechanism: Mechanism, multiplier: float, delta: float, rounds: int, beside: float = 0
+    ) -> float:
+        return epsilon_for(
+            math.hypot(self.releases(mechanism, multiplier, rounds).mu, beside), delta
+        )
 
-    def calibrate(self, mechanism: Mechanism, epsilon: float, delta: float) -> float:
-        return self.releases(mechanism, 1.0, mechanism.rounds).mu / mu_for(epsilon, delta)
+    def calibrate(self, mechanism: Mechanism, epsilon: float, delta: float, beside: float) -> float:
+        left = remainder(mu_for(epsilon, delta), beside)
+        return self.releases(mechanism, 1.0, mechanism.rounds).mu / left
 
-    def words(self, mechanism: Mechanism, multiplier: float, delta: float) -> dict[str, Any]:
-        return wording.counted(self.releases(mechanism, multiplier, mechanism.rounds).mu)
+    def words(
+        self, mechanism: Mechanism, multiplier: float, delta: float, beside: float, other: float
+    ) -> dict[str, Any]:
+        trained = math.hypot(self.releases(mechanism, multiplier, mechanism.rounds).mu, beside)
+        return self._words(max(trained, other))
+
+    def _words(self, mu: float) -> dict[str, Any]:
+        return wording.counted(mu)
+
+
+def trained_of(population: int, holdout: float) -> float:
+    """Rounded, so that 30% of 1,000 leave 700 and not a hair less."""
+    return round((1 - holdout) * population, 6)

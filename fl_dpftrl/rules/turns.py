@@ -4,7 +4,7 @@ It is all that a silo knows of a plan: `dataclasses.asdict` gives two numbers fo
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,11 +35,7 @@ class Turns:
         times quicker than an HMAC for each id. Ids with one CRC share a group. That costs no
         privacy, since ε holds for any fixed groups, even ones that an attacker chose.
         """
-        checksums = _checksums(ids)
-        blocks = np.zeros((len(checksums), 2), "<u8")
-        blocks[:, 0] = checksums
-        cipher = Cipher(algorithms.AES256(derive(group_key, "groups")), modes.ECB())
-        words = np.frombuffer(cipher.encryptor().update(blocks.tobytes()), "<u8")[::2]
+        words = _hashes(ids, derive(group_key, "groups"))
         return np.flatnonzero(words % int(self.groups) == int((server_round - 1) % self.groups))
 
     def draw(self, key: bytes, units: int) -> NDArray[np.intp]:
@@ -50,6 +46,22 @@ class Turns:
         return np.flatnonzero(keystream(key, units) >> 11 < int(self.probability * 2**53))
 
 
-def _checksums(ids: Iterable[str | int | bytes]) -> NDArray[np.uint32]:
+@dataclass(frozen=True)
+class Holdout:
+    """About `share` of the units never train, and no others are ever scored."""
+
+    share: float
+    key: bytes
+
+    def holds(self, ids: Collection[str | int | bytes]) -> NDArray[np.bool_]:
+        if not self.share:
+            return np.zeros(len(ids), bool)
+        return _hashes(ids, derive(self.key, "holdout")) >> 11 < int(self.share * 2**53)
+
+
+def _hashes(ids: Iterable[str | int | bytes], key: bytes) -> NDArray[np.uint64]:
     spelled = (x if isinstance(x, bytes) else str(x).encode("utf-8", "surrogatepass") for x in ids)
-    return np.fromiter(map(zlib.crc32, spelled), np.uint32)
+    checksums = np.fromiter(map(zlib.crc32, spelled), "<u8")
+    blocks = np.column_stack([checksums, np.zeros_like(checksums)])
+    stream = Cipher(algorithms.AES256(key), modes.ECB()).encryptor().update(blocks.tobytes())
+    return np.frombuffer(stream, "<u8")[::2]

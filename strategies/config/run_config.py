@@ -32,6 +32,8 @@ _PLAN_KEYS: dict[str, type] = {
     "restart-every": int,
     "max-buffers": int,
     "plan-momentum": float,
+    "statistics": float,
+    "holdout": float,
 }
 _STRATEGY_KEYS: dict[str, type] = {
     "clipping-norm": float,

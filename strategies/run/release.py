@@ -27,7 +27,7 @@ class Round:
         self.state, self.cohort, self.collection = state, cohort, collection
         self._settings = settings
         sizes = {_UPDATE: state.layout.size, _PARTS: state.vector.size}
-        self._multiplier = state.plan.multiplier_for(sum(sizes.values()))
+        self._multiplier = state.plan._multiplier_for(sum(sizes.values()))
         self._streams = {name: self._stream(name, size) for name, size in sizes.items() if size}
 
     def step(self, updates: Floats) -> None:

@@ -117,7 +117,7 @@ ROUNDED = [
 def test_the_noise_pays_for_rounding_after_any_round(options, size):
     """Three steps, from the real run to the exact one and back, fit into the stated ε and δ."""
     plan = make_plan(rounds=60, epsilon=2, delta=1e-5, **options)
-    paid, each = plan.multiplier_for(size), precision_of(plan.factorization).mu_of_one_value
+    paid, each = plan._multiplier_for(size), precision_of(plan.factorization).mu_of(1)
     assert 1 < paid / plan.noise_multiplier < (1.0001 if size < 10**6 else 1.005)
     for t in (1, 2, 7, 30, 60):
         small = 1e-6 * plan.delta
@@ -129,4 +129,4 @@ def test_the_noise_pays_for_rounding_after_any_round(options, size):
 
 def test_a_run_whose_rounding_cannot_be_paid_for_is_refused():
     with pytest.raises(ValueError, match="would cost too much"):
-        make_plan(rounds=100, epsilon=1e-5, delta=1e-9, mechanism="tree").multiplier_for(10**9)
+        make_plan(rounds=100, epsilon=1e-5, delta=1e-9, mechanism="tree")._multiplier_for(10**9)

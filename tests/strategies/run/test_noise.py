@@ -126,7 +126,7 @@ def test_a_model_can_take_the_same_values_with_and_without_a_unit(dtype, unit):
 def test_the_noise_that_is_added_pays_for_rounding(monkeypatch):
     plan = plan_of()
     usual = noise_of(plan, private_metrics={"loss": (0, 1)})
-    monkeypatch.setattr(Plan, "multiplier_for", lambda p, n: p.noise_multiplier * (n - SIZE + 1))
+    monkeypatch.setattr(Plan, "_multiplier_for", lambda p, n: p.noise_multiplier * (n - SIZE + 1))
     doubled = noise_of(plan, private_metrics={"loss": (0, 1)})
     assert doubled.std() / usual.std() == pytest.approx(2 / (1 + 2.0**-14), rel=1e-5)
 
