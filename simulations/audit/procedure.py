@@ -16,6 +16,7 @@ from fl_dpftrl import checks
 from fl_dpftrl.simulations.audit import statistics
 from fl_dpftrl.simulations.audit.measuring import measure
 from fl_dpftrl.simulations.audit.probes.draws import probe_draws
+from fl_dpftrl.simulations.audit.probes.gaps import probe_gaps
 from fl_dpftrl.simulations.audit.probes.replies import probe_replies
 from fl_dpftrl.simulations.audit.probes.runs import probe_runs
 from fl_dpftrl.simulations.audit.probes.uploads import probe_uploads
@@ -113,6 +114,7 @@ def audit(
             *([] if subject.silos else [probe_uploads(subject, rng)]),
             *(probe_draws(subject, subject.turns, rng) if subject.turns else []),
             *probe_runs(subject, rule, measured.refuted),
+            probe_gaps(subject, rng),
         ]
 
     notes = []

@@ -49,7 +49,7 @@ def test_a_claim_that_is_too_low_exits_1_with_only_json_on_stdout(cli, project):
     assert (report["claimed_epsilon"], report["delta"], report["canaries"]) == (6, 1e-6, 5000)
     assert report["epsilon_lower_bound"] < 6 < report["estimate_interval"][0]
     assert report["estimated_epsilon"] == pytest.approx(8, rel=0.1)
-    assert [probe["verdict"] for probe in report["probes"]] == ["pass"] * 13
+    assert [probe["verdict"] for probe in report["probes"]] == ["pass"] * 14
 
 
 def test_a_state_folder_is_refused(cli, project):

@@ -30,6 +30,11 @@ def pack(arrays):
     return ArrayRecord({name: Array(x.astype(np.float32)) for name, x in arrays.items()})
 
 
+def with_noise(x, scale, rng):
+    """On a grid, or the gaps between floats would be a second fault."""
+    return np.rint(256 * (x / scale + rng.normal(size=x.shape))) * scale / 256
+
+
 def clip(update):
     norm = np.sqrt(sum(np.vdot(x, x) for x in update.values()))
     return {name: x / max(1, norm) for name, x in update.items()}
@@ -103,7 +108,7 @@ class SameNoiseEveryRound(Planted):
     def aggregate_train(self, server_round, replies):
         arrays, metrics = super().aggregate_train(server_round, replies)
         rng, scale = np.random.default_rng(self.seed), self.plan.noise_multiplier / COHORT
-        noised = {name: x + rng.normal(0, scale, x.shape) for name, x in unpack(arrays).items()}
+        noised = {name: with_noise(x, scale, rng) for name, x in unpack(arrays).items()}
         return pack(noised), metrics
 
 
@@ -171,7 +176,7 @@ class OneArrayWithoutNoise(Planted):
         arrays, metrics = super().aggregate_train(server_round, replies)
         noised = unpack(arrays)
         for x in list(noised.values())[:-1]:
-            x += self.rng.normal(0, self.plan.noise_multiplier / COHORT, x.shape)
+            x[...] = with_noise(x, self.plan.noise_multiplier / COHORT, self.rng)
         return pack(noised), metrics
 
 
