@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
@@ -70,7 +71,7 @@ def ours(plan: Plan, rate: float, seed: int) -> ArrayRecord:
 
     def reply(message: Message, silo: int) -> Message:
         gradients = pytorch.gradients(model, LOSS, digits(silo))
-        ids = range(silo * EACH, (silo + 1) * EACH)
+        ids = np.arange(silo * EACH, (silo + 1) * EACH)  # The digits' numbers never change.
         return answer(message, ids=ids, gradients=gradients, seed=seed * SILOS + silo)
 
     options: dict[str, Any] = {"server_learning_rate": rate, "server_momentum": 0.9, "seed": seed}

@@ -13,7 +13,7 @@ from flwr.app import ArrayRecord
 from numpy.typing import NDArray
 
 from fl_dpftrl import checks
-from fl_dpftrl.frameworks import weights
+from fl_dpftrl.frameworks import costs, weights
 from fl_dpftrl.silos.sources import CHUNK_ROWS, Adapter, Arrays, Source, chunk_rows
 
 if TYPE_CHECKING:
@@ -66,8 +66,7 @@ def gradients(
     dataset : tuple
         `(inputs, targets)` as NumPy arrays, or lists or dicts of them, as in `model.fit`.
     batch_size : int
-        The most rows that run at once. It sets the memory needed. At 1, which is slow, not even
-        the rounding of a row depends on the others.
+        The most rows that run at once. It limits the memory needed.
     """
     if (backend := keras.backend.backend()) != "tensorflow":
         raise ValueError(f"gradients needs Keras's TensorFlow backend, and this is {backend}.")
@@ -102,7 +101,16 @@ class _Gradients(Adapter):
             self._traced[keys] = RowGradients(self._model, self._loss, self._data, trained)
         rows = self._traced[keys]
         most = chunk_rows(rows.built_values, self._batch_size) if rows.vectorised else 1
-        yield Source(partial(rows.parts, key), most)
+        yield Source(partial(rows.parts, key), most, _overhead(self._model))
+
+
+def _overhead(model: keras.Model) -> float:
+    """What a call costs, in rows. It is guessed from the layers, as the data are not public."""
+    layers = model._flatten_layers()
+    tables = {id(v) for x in layers if isinstance(x, keras.layers.Embedding) for v in x.weights}
+    shapes = [v.shape for v in model.weights if id(v) not in tables]
+    attends = any(isinstance(layer, keras.layers.MultiHeadAttention) for layer in layers)
+    return costs.overhead(len(layers), shapes, reads_sequences=bool(tables) or attends)
 
 
 def _named(model: keras.Model) -> dict[str, keras.Variable]:

@@ -1,8 +1,7 @@
 """Each row's gradient in Keras: one row's graph, which TensorFlow then vectorises over a chunk.
 
-A chunk either gives each row what a chunk of only that row would, or raises. A row for which even
-that raises runs in the graph as it is. So what a row gives depends on no other row, apart from the
-rounding in TensorFlow's kernels.
+A call either gives each row what it would in that place beside any other rows, or raises. A single
+row for which it raises runs in the graph as it is.
 """
 
 import math
@@ -17,9 +16,9 @@ from keras.src.losses import LossFunctionWrapper
 
 from fl_dpftrl.aggregation.randomness import derive, keystream
 from fl_dpftrl.frameworks.keras_checks import indices_in_range, refuse_hidden, refuse_state
-from fl_dpftrl.silos.choosing import Rows
 from fl_dpftrl.silos.findings import log
 from fl_dpftrl.silos.parts import Dense, Outer, Part
+from fl_dpftrl.silos.slots import Call
 
 
 class RowGradients:
@@ -52,11 +51,12 @@ class RowGradients:
             built = (key for key, factors in outputs.items() if len(factors) == 1)
             self.built_values = sum(math.prod(trained[key].shape) for key in built)
 
-    def parts(self, key: bytes, rows: Rows) -> dict[str, Part]:
-        seeds = self._seeds(len(rows))
-        for own, row in zip(seeds, rows if self._generators else (), strict=False):
-            own[:] = keystream(derive(key, row), own.size).reshape(own.shape) % 2**30
-        found = self._run(keras.tree.map_structure(lambda x: x[rows], self._data), seeds)
+    def parts(self, key: bytes, call: Call) -> dict[str, Part]:
+        seeds = self._seeds(len(call.rows))
+        for i in set(call.originals) if self._generators else ():
+            seeds[i] = keystream(derive(key, call.tags[i]), seeds[i].size).reshape(-1, 2) % 2**30
+        chunk = keras.tree.map_structure(lambda x: x[call.rows], self._data)
+        found = self._run(chunk, seeds[call.originals])
         return {
             name: (Outer if len(factors) == 2 else Dense)(*map(np.asarray, factors))
             for name, factors in found.items()

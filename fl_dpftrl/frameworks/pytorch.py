@@ -65,8 +65,7 @@ def gradients(
         `dataset[i]` is `(*inputs, target)`. A dict as the only input gives the model keyword
         arguments. Rows of one shape are much faster, so pad texts to a public length.
     batch_size : int
-        The most rows that run at once. It sets the memory needed. At 1, which is slow, not even
-        the rounding of a row depends on the others.
+        The most rows that run at once. It limits the memory needed.
     """
     if not callable(loss):
         raise ValueError(f"loss must be a function (outputs, targets), and is {loss!r}.")
@@ -96,7 +95,7 @@ class _Gradients(Adapter):
         refuse_modes(rows.device)
         devices = [] if rows.device.type == "cpu" else [rows.device]
         with torch.random.fork_rng(devices, device_type=rows.device.type), torch.enable_grad():
-            yield Source(rows.parts, rows.chunk_rows)
+            yield Source(rows.parts, rows.chunk_rows, rows.overhead())
 
 
 def _numpy(parameter: torch.Tensor) -> NDArray[Any]:

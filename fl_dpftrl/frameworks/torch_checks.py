@@ -11,6 +11,8 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from fl_dpftrl.frameworks.torch_tape import NotTogetherError, Tape, opaque, tensors
+
 # `vmap` runs these along an axis of their own for the rows, so no value can reach another row.
 # That is not so for all operations: it joins the rows' embedding tables, and shifts their indices.
 _ROW_BY_ROW = """
@@ -57,10 +59,6 @@ _ATTRIBUTES = """
 _ALLOWED |= {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()}
 
 
-class NotTogetherError(Exception):
-    """The rows must run one at a time."""
-
-
 def check_together(func: Any, arguments: Any) -> None:
     """An operation that touches no row's values is the same for all of them."""
     if func not in _ALLOWED and differs_by_row(arguments):
@@ -80,15 +78,15 @@ def check_origin(arguments: Any, overriding: Iterable[type]) -> None:
 
     A subclass or a mode brings other code, such as a quantiser that takes one scale for all rows.
     """
-    if mode := _get_current_dispatch_mode():
+    if (mode := _get_current_dispatch_mode()) and not isinstance(mode, Tape):
         raise NotTogetherError(f"{type(mode).__name__} is not known to keep rows apart.")
-    tensors = list(_tensors(arguments))
-    of_rows = list(filter(transforms.is_batchedtensor, tensors))
+    given = list(tensors(arguments))
+    of_rows = list(filter(transforms.is_batchedtensor, given))
     if not of_rows:
         return
     if not all(hasattr(x, "_checked") for x in of_rows):
         raise NotTogetherError("The model runs code that cannot be checked, such as TorchScript.")
-    for kind in (*overriding, *(type(_whole(x)) for x in tensors)):
+    for kind in (*overriding, *(type(_whole(x)) for x in given)):
         if kind is not Tensor and kind is not torch.nn.Parameter:
             raise NotTogetherError(f"A {kind.__name__} is not known to keep rows apart.")
 
@@ -115,15 +113,7 @@ def _whole(x: Tensor) -> Tensor:
 
 
 def _of_rows(values: Any) -> Iterator[Tensor]:
-    return filter(transforms.is_batchedtensor, _tensors(values))
-
-
-def _tensors(values: Any) -> Iterator[Tensor]:
-    if isinstance(values, Tensor):
-        yield values
-    elif isinstance(values, dict | tuple | list):
-        for x in values.values() if isinstance(values, dict) else values:
-            yield from _tensors(x)
+    return filter(transforms.is_batchedtensor, tensors(values))
 
 
 def check_ranges(func: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
@@ -132,12 +122,21 @@ def check_ranges(func: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         check(*args, **kwargs)
 
 
+def decisive(func: Any, arguments: Any) -> list[Tensor]:
+    """The rows' values for which `func` could raise: indices, masks and probabilities."""
+    bounded = func is functional.binary_cross_entropy
+    return [x for x in _of_rows(arguments) if bounded or not x.is_floating_point()]
+
+
 def _within(what: str, x: Tensor, most: int, ignored: int | None = None) -> None:
-    inside = (x >= 0) & (x <= most)
-    if ignored is not None:
-        inside = inside | (x == ignored)
-    if not _whole(inside).all():
-        raise IndexError(f"{what} is not between 0 and {most}.")
+    spared = 0 if ignored is None else ignored
+
+    def check(values: Tensor) -> None:
+        found = values.cpu().double().numpy()
+        if not (((found >= 0) & (found <= most)) | (found == spared)).all():
+            raise IndexError(f"{what} is not between 0 and {most}.")
+
+    opaque(check, _whole(x))
 
 
 def _labels(input: Tensor, target: Tensor, *_: Any, ignore_index: int, **__: Any) -> None:

@@ -6,6 +6,7 @@ a retry, another row's failure would decide which of a row's draws are kept.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,17 @@ from torch import Tensor
 from torch._C import _functorch as transforms
 
 from fl_dpftrl.aggregation.randomness import derive
-from fl_dpftrl.silos.choosing import Rows
+from fl_dpftrl.frameworks.torch_tape import opaque
 
-_LEVELS = 2**24
+# A mask's odds need fewer bits than a uniform value, and masks are most of what a model draws.
+_MASK_BITS, _VALUE_BITS = 16, 24
 
 
 class RowDraws:
     """Its public methods stand in for PyTorch's inside `vmap`, and return None to decline."""
 
-    def __init__(self, key: bytes, rows: Rows, device: torch.device) -> None:
-        self._key, self._rows, self._device = key, rows, device
+    def __init__(self, key: bytes, tags: Tensor, device: torch.device) -> None:
+        self._key, self._tags, self._device = key, tags, device
         self._draws = 0
 
     def dropout(
@@ -36,13 +38,15 @@ class RowDraws:
         if not 0 < p < 1 or (axes and input.ndim != axes + 2):
             return None
         shape = (*input.shape[:2], *[1] * axes) if axes else input.shape
-        mask = self._draw(shape, lambda x: x.ge_(p * _LEVELS).div_(1 - p)).to(input)
+        dropped = round(p * 2**_MASK_BITS)
+        mask = self._draw(shape, _MASK_BITS, lambda x: x.ge_(dropped).mul_(1 / (1 - p))).to(input)
         return input.mul_(mask) if inplace else input * mask
 
     def rand(self, *size: Any, **options: Any) -> Tensor | None:
         if options:
             return None
-        return self._draw(size if isinstance(size[0], int) else size[0], lambda x: x / _LEVELS)
+        shape = size if isinstance(size[0], int) else size[0]
+        return self._draw(shape, _VALUE_BITS, lambda x: x / 2**_VALUE_BITS)
 
     def attention(
         self,
@@ -72,31 +76,37 @@ class RowDraws:
         odds = torch._safe_softmax(scores, -1).to(value.dtype)
         return self.dropout(odds, dropout_p, training=True, inplace=False) @ value
 
-    def _draw(self, shape: Sequence[int], change: Callable[[Tensor], Tensor]) -> Tensor:
-        """`change` is given uniform whole numbers below `_LEVELS`, as float32."""
-        level = transforms.current_level()
+    def _draw(self, shape: Sequence[int], bits: int, change: Callable[[Tensor], Tensor]) -> Tensor:
+        """`change` is given uniform whole numbers of so many `bits`, as float32."""
         self._draws += 1
-        with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
-            size = math.prod(shape)
-            values = self._on_host(size) if self._device.type == "cpu" else self._on_device(size)
-            values = change(values).view(len(values), *shape)
-        return transforms._add_batch_dim(values, 0, level)
+        key, size, rows = derive(self._key, self._draws), math.prod(shape), len(self._tags)
+        if self._device.type == "cpu":
+            numbers = _on_host(key, rows, size, bits)
+        else:
+            numbers = partial(_on_device, key, size, bits, self._device)
+        values = opaque(lambda tags: change(numbers(tags)), self._tags)
+        return transforms._add_batch_dim(values, 0, transforms.current_level()).view(shape)
 
-    def _on_host(self, size: int) -> Tensor:
-        """AES in counter mode, for all rows in one call. A block holds its row and its place."""
-        blocks = np.empty((len(self._rows), -(-size // 4), 2), np.int64)
-        blocks[..., 0], blocks[..., 1] = self._rows[:, None], np.arange(blocks.shape[1])
-        cipher = Cipher(algorithms.AES256(derive(self._key, self._draws)), modes.ECB())
-        stream = cipher.encryptor().update(blocks.data.cast("B"))
-        words = np.frombuffer(stream, np.int32).reshape(len(blocks), -1)[:, :size]
-        return torch.from_numpy(
-            np.bitwise_and(words, _LEVELS - 1, out=np.empty(words.shape, np.float32))
-        )
 
-    def _on_device(self, size: int) -> Tensor:
-        values = torch.empty(len(self._rows), size, dtype=torch.float32, device=self._device)
-        generator = torch.Generator(self._device)
-        for line, row in zip(values, self._rows.tolist(), strict=True):
-            seed = int.from_bytes(derive(self._key, self._draws, row)[:8])
-            line.random_(_LEVELS, generator=generator.manual_seed(seed))
-        return values
+def _on_host(key: bytes, rows: int, size: int, bits: int) -> Callable[[Tensor], Tensor]:
+    """AES in counter mode, for all rows in one call. A block holds a tag and its place."""
+    word = np.dtype(np.uint16 if bits == 16 else np.uint32)
+    cipher = Cipher(algorithms.AES256(key), modes.ECB()).encryptor()
+    blocks = np.empty((rows, -(-size * word.itemsize // 16), 2), np.int64)
+    blocks[..., 1] = np.arange(blocks.shape[1])
+
+    def numbers(tags: Tensor) -> Tensor:
+        blocks[..., 0] = tags.numpy()[:, None]
+        words = np.frombuffer(cipher.update(blocks.data.cast("B")), word).reshape(rows, -1)
+        spare = 8 * word.itemsize - bits
+        return torch.from_numpy((words >> spare if spare else words)[:, :size].astype(np.float32))
+
+    return numbers
+
+
+def _on_device(key: bytes, size: int, bits: int, device: torch.device, tags: Tensor) -> Tensor:
+    values = torch.empty(len(tags), size, dtype=torch.float32, device=device)
+    generator = torch.Generator(device)
+    for line, tag in zip(values, tags.tolist(), strict=True):
+        line.random_(2**bits, generator=generator.manual_seed(int.from_bytes(derive(key, tag)[:8])))
+    return values

@@ -1,15 +1,15 @@
 """Each row's gradient in PyTorch, from one forward and one backward pass over a chunk.
 
 The forward pass runs under `torch.func.vmap`, where the model sees a batch of one and a copy of the
-weights that is the row's own. A chunk either gives each row what a chunk of only that row would, or
-raises. A row for which even that raises gets an ordinary backward pass. So which way a row goes,
-and what it gives, depends on no other row, apart from the rounding in PyTorch's kernels.
+weights that is the row's own. A call either gives each row what it would in that place beside any
+other rows, or raises. A single row for which it raises gets an ordinary backward pass.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,16 +19,36 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import TensorDataset, default_collate
 
 from fl_dpftrl.aggregation.randomness import derive
-from fl_dpftrl.frameworks.torch_checks import NotTogetherError
+from fl_dpftrl.frameworks import costs
 from fl_dpftrl.frameworks.torch_random import RowDraws
 from fl_dpftrl.frameworks.torch_state import OneRow, Parameters, forgetting
-from fl_dpftrl.frameworks.torch_taps import RowsDisagreeError, Taps
+from fl_dpftrl.frameworks.torch_tape import (
+    NotTogetherError,
+    OtherBranchError,
+    Tape,
+    tensors,
+    uncompiled,
+)
+from fl_dpftrl.frameworks.torch_taps import Taps, row_major
 from fl_dpftrl.silos import generators
-from fl_dpftrl.silos.choosing import Rows
-from fl_dpftrl.silos.parts import Dense, Outer, Part, only, wide
+from fl_dpftrl.silos.parts import Dense, Outer, Part, wide
+from fl_dpftrl.silos.slots import Call, RowsDisagreeError
 from fl_dpftrl.silos.sources import chunk_rows
 
 _SAVED = "A hook on saved tensors, which checkpointing uses too, would see all rows at once."
+_RAGGED = "The rows differ in their keys, types or shapes."
+_OF_SEQUENCES = (nn.Embedding, nn.MultiheadAttention)
+# About how many times as quickly an accelerator gets through a row. Python is no quicker there.
+_ACCELERATION = 32
+# For the latest shapes of rows, and ways through a model that branches.
+_TAPES = 8
+
+
+class _Recording(NamedTuple):
+    form: object
+    tape: Tape
+    kinds: dict[str, tuple[type[Part], int]]
+    """Each part's class, and how many of the tape's outputs are its fields."""
 
 
 class RowGradients:
@@ -50,14 +70,30 @@ class RowGradients:
         held = (p for layer in self._layers for p in layer.parameters(recurse=False))
         self._frozen_by_server = [p for p in held if p.requires_grad and p not in trained]
         self.chunk_rows = chunk_rows(self._built_values(), batch_size)
+        self._tripwire = generators.Tripwire(derive(key, "tripwire"))
+        self._tapes: deque[_Recording] = deque(maxlen=_TAPES)
 
-    def parts(self, rows: Rows) -> dict[str, Part]:
-        if len(rows) > 1:
-            return self._together(rows)
+    def parts(self, call: Call) -> dict[str, Part]:
+        if call.shared:
+            return self._played(self._given(call))
+        if len(call.rows) > 1:
+            return self._together(*self._given(call))
         if self.chunk_rows > 1:
             with suppress(Exception):
-                return self._together(rows)
-        return self._alone(self._read(rows, together=False), int(rows[0]))
+                return self._together(*self._given(call))
+        return self._alone(self._read(call, together=False), call.tags[0])
+
+    def overhead(self) -> float:
+        """What a call costs, in rows. It is guessed from the layers, as the data are not public."""
+        reads_sequences = any(isinstance(layer, _OF_SEQUENCES) for layer in self._layers)
+        held = [
+            p
+            for layer in self._layers
+            if not isinstance(layer, nn.Embedding)
+            for p in layer.parameters(recurse=False)
+        ]
+        overhead = costs.overhead(len(self._layers), [p.shape for p in held], reads_sequences)
+        return overhead if self.device.type == "cpu" else _ACCELERATION * overhead
 
     def _built_values(self) -> int:
         """How many values of a row's gradient must be built, because no tap stands in for them."""
@@ -70,20 +106,58 @@ class RowGradients:
         built = (p for p in self._trained.values() if id(p) not in tapped or owners[id(p)] > 1)
         return sum(p.numel() for p in built)
 
-    def _read(self, rows: Rows, *, together: bool) -> Any:
+    def _given(self, call: Call) -> list[Any]:
+        """All that differs between calls. Collating lays out a batch by the strides of all rows."""
+        batch = _each(lambda x: row_major(x.detach()), self._read(call, together=True))
+        return [
+            batch,
+            torch.tensor(call.tags, device="cpu"),
+            torch.tensor(call.originals, device="cpu"),
+        ]
+
+    def _played(self, given: list[Any]) -> dict[str, Part]:
+        """The recorded rows are played too, since who is recorded depends on the others."""
+        form = _form(given)
+        for recording in self._tapes:
+            if recording.form == form:
+                with suppress(OtherBranchError):
+                    return self._play(recording, given)
+        copy = _each(torch.clone, given)
+        with uncompiled(), Tape(self._inputs(copy)) as tape:
+            parts = self._together(*copy)
+        tape.end([x for part in parts.values() for x in vars(part).values()])
+        kinds = {key: (type(part), len(vars(part))) for key, part in parts.items()}
+        del parts
+        self._tapes.appendleft(_Recording(form, tape, kinds))
+        return self._play(self._tapes[0], given)
+
+    def _play(self, recording: _Recording, given: list[Any]) -> dict[str, Part]:
+        # The model may change the rows in place, before they turn out to take another branch.
+        fields = iter(recording.tape.play(self._inputs(_each(torch.clone, given))))
+        return {key: kind(*islice(fields, count)) for key, (kind, count) in recording.kinds.items()}
+
+    def _inputs(self, given: list[Any]) -> list[torch.Tensor]:
+        """With the weights, since a row may write to what it has computed from its own copy."""
+        return [*tensors(given), *self._trained.values()]
+
+    def _read(self, call: Call, *, together: bool) -> Any:
         if type(self._dataset) is TensorDataset:
             tensors = self._dataset.tensors
-            batch = [x.index_select(0, torch.tensor(rows, device=x.device)) for x in tensors]
+            batch = [x.index_select(0, torch.tensor(call.rows, device=x.device)) for x in tensors]
         else:
-            items = [self._item(row) for row in rows.tolist()]
+            read = {i: self._item(int(call.rows[i]), call.tags[i]) for i in set(call.originals)}
+            items = [read[i] for i in call.originals]
             # Collating would take the first row's keys, and promote all rows to the widest type.
-            if together and len(set(map(_form, items))) > 1:
-                raise NotTogetherError("The rows differ in their keys, types or shapes.")
+            if together:
+                forms: dict[object, int] = {}
+                side = {i: forms.setdefault(_form(item), len(forms)) for i, item in read.items()}
+                if len(forms) > 1:
+                    raise RowsDisagreeError([side[i] for i in call.originals], _RAGGED)
             batch = default_collate(items)
         return _each(lambda x: x.to(self.device), batch)
 
-    def _item(self, row: int) -> Any:
-        self._seed("data", row)
+    def _item(self, row: int, tag: int) -> Any:
+        self._seed("data", tag)
         with forgetting((), {}):
             item = self._dataset[row]
         if not isinstance(item, tuple | list):
@@ -105,7 +179,8 @@ class RowGradients:
         *inputs, target = row
         named = len(inputs) == 1 and isinstance(inputs[0], Mapping)
         outputs = self._model(**inputs[0]) if named else self._model(*inputs)
-        return self._score(outputs, target).mean()
+        loss = self._score(outputs, target)
+        return loss.mean() if loss.ndim else loss
 
     def _leaves(self, count: int) -> dict[str, torch.Tensor]:
         """A single row could write to its weights. PyTorch refuses that for expanded ones."""
@@ -114,10 +189,10 @@ class RowGradients:
             for key, p in self._trained.items()
         }
 
-    def _alone(self, batch: list[Any], row: int) -> dict[str, Part]:
+    def _alone(self, batch: list[Any], tag: int) -> dict[str, Part]:
         leaves, watch = self._leaves(1), OneRow(self._parameters)
         frozen = {id(p): p.detach() for p in self._frozen_by_server}
-        self._seed("alone", row)
+        self._seed("alone", tag)
         with self._with(leaves, frozen), watch.undoing(), _no_gradients(self._trained):
             with watch:
                 loss = self._loss(batch)
@@ -128,11 +203,11 @@ class RowGradients:
                 for key, leaf in leaves.items()
             }
 
-    def _together(self, rows: Rows) -> dict[str, Part]:
-        count, leaves = len(rows), self._leaves(len(rows))
+    def _together(self, batch: Any, tags: torch.Tensor, originals: torch.Tensor) -> dict[str, Part]:
+        count, leaves = len(tags), self._leaves(len(tags))
         copies = {key: leaf.expand(count, *leaf.shape) for key, leaf in leaves.items()}
-        draws = RowDraws(derive(self._key, "draws"), rows, self.device)
-        taps = Taps(leaves, count, draws, self._parameters)
+        draws = RowDraws(derive(self._key, "draws"), tags, self.device)
+        taps = Taps(leaves, originals, draws, self._parameters)
 
         def loss(weights: dict[str, torch.Tensor], row: list[Any]) -> torch.Tensor:
             # The processor's fused attention has no rule for `vmap`.
@@ -140,31 +215,23 @@ class RowGradients:
             with self._with(weights, {}), attention, taps.watching(weights, row):
                 return self._loss(row)
 
-        inputs = _each(lambda x: x[:, None], self._read(rows, together=True))
-        try:
-            with generators.unused(), disable_saved_tensors_hooks(_SAVED):
-                losses = torch.func.vmap(loss, randomness="error")(copies, inputs)
-        except RowsDisagreeError as error:
-            sides = error.sides
-        else:
-            edges = [*copies.values(), *taps.outputs]
-            originals = [p for p in self._trained.values() if p.requires_grad]
-            found = torch.autograd.grad(losses.sum(), edges + originals, allow_unused=True)
-            if any(x is not None for x in found[len(edges) :]):
-                raise NotTogetherError(
-                    "The model or the loss keeps a trained weight outside its module, as in a list "
-                    "made beforehand. Read it from the module in each call."
-                )
-            pieces = taps.parts(found[len(copies) : len(edges)])
-            for key, values in zip(copies, found, strict=False):
-                if values is not None:
-                    pieces[key].append(Dense(values))
-            return {key: _added(pieces[key], leaf, count) for key, leaf in leaves.items()}
-
-        # The rows are read again, since the model may have changed them in place.
-        first, second = (self._together(rows[side]) for side in sides)
-        order = np.argsort(np.concatenate(sides))
-        return {key: only(_stacked(first[key], second[key]), order) for key in first}
+        inputs = _each(lambda x: x[:, None], batch)
+        mapped = torch.func.vmap(loss, randomness="error")
+        with disable_saved_tensors_hooks(_SAVED):
+            losses = self._tripwire.run(lambda: mapped(copies, inputs))
+        edges = [*copies.values(), *taps.outputs]
+        kept = [p for p in self._trained.values() if p.requires_grad]
+        found = torch.autograd.grad(losses.sum(), edges + kept, allow_unused=True)
+        if any(x is not None for x in found[len(edges) :]):
+            raise NotTogetherError(
+                "The model or the loss keeps a trained weight outside its module, as in a list "
+                "made beforehand. Read it from the module in each call."
+            )
+        pieces = taps.parts(found[len(copies) : len(edges)])
+        for key, values in zip(copies, found, strict=False):
+            if values is not None:
+                pieces[key].append(Dense(values))
+        return {key: _added(pieces[key], leaf, count) for key, leaf in leaves.items()}
 
 
 def modules_of(model: nn.Module, loss: object) -> list[nn.Module]:
@@ -214,22 +281,9 @@ def _added(pieces: list[Part], weight: torch.Tensor, count: int) -> Part:
     if len(pieces) == 1:
         return pieces[0]
     if all(isinstance(piece, Outer) for piece in pieces):
-        return _joined(pieces, axis=1)
+        sides = zip(*(vars(piece).values() for piece in pieces), strict=True)
+        return Outer(*(torch.cat(side, 1) for side in sides))
     return Dense(sum(wide(piece.dense()) for piece in pieces))
-
-
-def _stacked(first: Part, second: Part) -> Part:
-    shapes = [[x.shape[1:] for x in vars(part).values()] for part in (first, second)]
-    if type(first) is not type(second) or shapes[0] != shapes[1]:
-        first, second = Dense(first.dense()), Dense(second.dense())
-    return _joined([first, second], axis=0)
-
-
-def _joined(parts: list[Part], axis: int) -> Part:
-    fields = {
-        name: torch.cat([vars(part)[name] for part in parts], axis) for name in vars(parts[0])
-    }
-    return type(parts[0])(**fields)
 
 
 def _each(change: Callable[..., torch.Tensor], batch: Any) -> Any:

@@ -18,23 +18,18 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fl_dpftrl.frameworks.torch_checks import (
-    NotTogetherError,
     check_origin,
     check_ranges,
     check_together,
+    decisive,
     differs_by_row,
     vouch_for,
 )
 from fl_dpftrl.frameworks.torch_random import RowDraws
 from fl_dpftrl.frameworks.torch_state import Parameters
-from fl_dpftrl.silos.parts import TERMS, WIDEST, Dense, Outer, Part, factor, ghost_squares, wide
-
-
-class RowsDisagreeError(Exception):
-    """The model branches on a value, and the rows of the two `sides` take different branches."""
-
-    def __init__(self, taken: Tensor) -> None:
-        self.sides = [side.nonzero()[:, 0].cpu().numpy() for side in (taken, ~taken)]
+from fl_dpftrl.frameworks.torch_tape import NotTogetherError, opaque
+from fl_dpftrl.silos.parts import TERMS, WIDEST, Dense, Outer, Part, ghost_squares, wide
+from fl_dpftrl.silos.slots import RowsDisagreeError
 
 
 @dataclass(frozen=True)
@@ -56,11 +51,16 @@ class Lookup:
         terms = places.shape[1]
         if terms * (terms + width) >= table.shape[1] * width or terms > TERMS or width > WIDEST:
             return Dense(Lookup(places, right, table).dense()).pooled(people)
-        return Lookup(places, factor(right), table)
+        return Lookup(places, wide(right), table)
 
     def squares(self) -> Tensor:
         same = self.places[:, :, None] == self.places[:, None, :]
         return ghost_squares(wide(same), self.right @ self.right.mT)
+
+    def summed(self) -> Tensor:
+        right = wide(self.right).flatten(0, 1)
+        total = right.new_zeros(self.table.shape[1], right.shape[1])
+        return total.index_add_(0, self.places.flatten(), right).flatten()
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         places, terms = self.places.flatten(), (self.right * weights[:, None, None]).flatten(0, 1)
@@ -73,10 +73,11 @@ class Lookup:
 
 class Taps(TorchFunctionMode):  # type: ignore[misc]
     def __init__(
-        self, leaves: Mapping[str, Tensor], rows: int, draws: RowDraws, shared: Parameters
+        self, leaves: Mapping[str, Tensor], originals: Tensor, draws: RowDraws, shared: Parameters
     ) -> None:
         super().__init__()
-        self._leaves, self._rows, self._draws = leaves, rows, draws
+        self._leaves, self._rows, self._draws = leaves, len(originals), draws
+        self._originals = originals
         self._parameters = shared
         self._makers: list[Callable[[Tensor], dict[str | None, Part]]] = []
         self._errors: list[Exception] = []
@@ -120,6 +121,8 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
     def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if transforms.maybe_current_level() != self._level:
             raise NotTogetherError("The model uses a transform of its own.")
+        for x in decisive(func, [args, kwargs]):
+            opaque(_align, self._whole(x), self._originals)
         check_ranges(func, args, kwargs)
         if self._parameters.written_by(func, args, kwargs):
             raise NotTogetherError("The model writes to a parameter that all rows share.")
@@ -132,13 +135,15 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
         check_together(func, [args, kwargs])
         return func(*args, **kwargs)
 
+    def _whole(self, x: Tensor) -> Tensor:
+        return transforms._remove_batch_dim(x, self._level, self._rows, 0)
+
     def _run(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Leave `vmap` and enter it again, as it does itself.
 
         The public way, an `autograd.Function` with a rule, took a sixth of an MLP's whole step.
         """
-        whole = transforms._remove_batch_dim(x, self._level, self._rows, 0)
-        return transforms._add_batch_dim(function(whole), 0, self._level)
+        return transforms._add_batch_dim(function(self._whole(x)), 0, self._level)
 
     def _key(self, weight: Tensor | None) -> str | None:
         return self._keys.get(id(weight))
@@ -230,10 +235,22 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
             )
 
         def run(whole: Tensor) -> Tensor:
-            x = _row_major(whole)
-            out = convolve(x.flatten(0, 1), _row_major(kernel), offset, *steps, groups)
+            x = row_major(whole)
+            out = convolve(x.flatten(0, 1), row_major(kernel), offset, *steps, groups)
             self._keep(whole, x, out, make)
             return out.unflatten(0, x.shape[:2])
+
+        return self._run(run, input)
+
+    def _max_pool(self, input: Tensor, *args: Any, **options: Any) -> Tensor | None:
+        """A processor finds the same maxima several times as quickly if channels come last."""
+        if input.ndim != 4 or not input.is_cpu or not differs_by_row(input):
+            return None
+
+        def run(whole: Tensor) -> Tensor:
+            x = whole.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+            out = functional.max_pool2d(x, *args, **options)
+            return row_major(out).unflatten(0, whole.shape[:2])
 
         return self._run(run, input)
 
@@ -261,18 +278,20 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
 
         return self._run(run, input)
 
+    def _cross_entropy(self, input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+        """For one label, in two kernels. `vmap`'s own rule takes a dozen."""
+        plain = options["weight"] is options["size_average"] is options["reduce"] is None
+        one_label = input.ndim == 2 and input.shape[:1] == target.shape == (1,)
+        if not plain or not one_label or target.dtype != torch.int64:
+            return None
+        if options["reduction"] not in ("mean", "sum"):
+            return None
+        labels, options["reduction"] = self._whole(target)[:, 0], "none"
+        return self._run(lambda x: functional.cross_entropy(x[:, 0], labels, **options), input)
+
     def _bool(self, condition: Tensor) -> bool:
         """`vmap` refuses any branch on a value. Here rows run together while they agree."""
-        values = []
-
-        def run(whole: Tensor) -> Tensor:
-            values.append(whole.detach().reshape(len(whole)) != 0)
-            return values[0]
-
-        self._run(run, condition)
-        if values[0].any() and not values[0].all():
-            raise RowsDisagreeError(values[0])
-        return bool(values[0][0])
+        return bool(opaque(_agreed, self._whole(condition), self._originals))
 
     def _requires_grad(self, x: Tensor) -> bool | None:
         """`vmap` says no for every row's tensor, and backward hooks would then be left out."""
@@ -282,7 +301,23 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
         return self._bool((tensor == element).any())
 
 
-def _row_major(x: Tensor) -> Tensor:
+def _align(whole: Tensor, originals: Tensor) -> None:
+    """Give spare slots the values of the row that they repeat, which they may round differently.
+
+    A row could otherwise fail for its copies' sake, and so only where others leave slots free.
+    """
+    if not (wanted := whole[originals]).equal(whole):
+        whole[torch.arange(len(whole), device=whole.device)] = wanted
+
+
+def _agreed(conditions: Tensor, originals: Tensor) -> bool:
+    taken = (conditions.reshape(len(conditions))[originals] != 0).tolist()
+    if len(set(taken)) > 1:
+        raise RowsDisagreeError(taken)
+    return bool(taken[0])
+
+
+def row_major(x: Tensor) -> Tensor:
     """On a processor, PyTorch 2.13 convolves some narrow batches wrongly if channels come last.
 
     `contiguous` would leave a tensor of one channel as it is.
@@ -303,7 +338,9 @@ _TAPS: dict[Any, Callable[..., Any]] = {
     functional.conv2d: partial(Taps._convolution, axes=2),
     functional.linear: Taps._linear,
     torch.addmm: Taps._addmm,
+    functional.max_pool2d: Taps._max_pool,
     functional.embedding: Taps._embedding,
+    functional.cross_entropy: Taps._cross_entropy,
     Tensor.__bool__: Taps._bool,
     Tensor.__contains__: Taps._contains,
     Tensor.requires_grad.__get__: Taps._requires_grad,

@@ -38,11 +38,13 @@ def answer(
     ids : list, array or Series
         One permanent string or integer for each row, never the row's position. Rows with equal ids
         are one person, whose gradient is their mean. A row without such an id is left out, and so
-        is an integer of 2**53 or more. Read ids as strings, in pandas with `dtype=str`.
+        is an integer of 2**53 or more. Read ids as strings, in pandas with `dtype=str`. A `range`
+        or a `RangeIndex` is refused if the plan has several groups.
     gradients : adapter or function
         From `fl_dpftrl.frameworks`, or a function `(arrays, rows)`. That takes a dict of NumPy
         arrays and an array of row numbers, and returns a dict with the same keys and one leading
         axis more, for the rows. A row's gradient must depend on that row and the arrays alone.
+        The row numbers come in any order, and some are repeated to fill a call.
     max_epsilon : float, optional
         Refuse a plan with a larger ε. This guards against mistakes, not against a lying server.
     max_rows : int
@@ -93,11 +95,11 @@ def silo_sum(
     if seed is not None:
         seed = checks.whole("seed", seed, at_least=0)
     key = new_key(seed, "silo", request.server_round)
-    table = choosing.Table.of(ids)
+    table = choosing.Table.of(ids, request.groups)
     total = GradientSum(request, arrays)
-    with source_of(gradients, arrays, request.keys, len(ids), derive(key, "model")) as source:
-        people = choosing.draw(table, request, derive(key, "coins"))
-        for rows in choosing.rows_of(table, people, max_rows, derive(key, "rows")):
-            total.add(source, rows)
+    with source_of(gradients, arrays, request, len(ids), derive(key, "model")) as source:
+        drawn, secrets = choosing.draw(table, request, derive(key, "coins"))
+        for people in choosing.rows_of(table, drawn, secrets, max_rows, derive(key, "rows")):
+            total.add(source, people)
     log_failures(table, total)
     return total.flat()

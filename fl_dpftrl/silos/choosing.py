@@ -1,5 +1,6 @@
 """Which people a round takes, and which of their rows. One person never changes another's odds."""
 
+import hashlib
 import itertools
 import operator
 from collections.abc import Collection, Iterator, Mapping, Set
@@ -9,8 +10,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_dpftrl.aggregation.randomness import keystream
-from fl_dpftrl.privacy.rules.turns import Turns
+from fl_dpftrl.aggregation.randomness import derive, sample
+from fl_dpftrl.privacy.rules.turns import Turns, canonical
 from fl_dpftrl.silos.protocol import Request
 
 Rows: TypeAlias = NDArray[np.int64]
@@ -30,10 +31,18 @@ class Table:
     rows_without_id: int
 
     @classmethod
-    def of(cls, ids: Collection[Any]) -> Self:
+    def of(cls, ids: Collection[Any], groups: int) -> Self:
         listed = isinstance(ids, Collection) and not isinstance(ids, str | bytes | Set | Mapping)
         if not listed or getattr(ids, "ndim", 1) != 1:
             raise ValueError("ids must be a list, array or Series with one id for each row.")
+        if groups > 1 and (isinstance(ids, range) or type(ids).__name__ == "RangeIndex"):
+            raise ValueError(
+                f"ids is a {type(ids).__name__}, which gives the rows' positions. This plan puts "
+                "people in groups by their id, so removing one row would move everyone after it "
+                "to other rounds, and break the guarantee. Give a column of permanent ids. If "
+                "there is none, number the rows once, as with table['id'] = range(len(table)), "
+                "save the table with that column, and give ids=table['id'] from then on."
+            )
         names: list[Any] = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         kinds = set(map(type, names))
         if not (kinds == {str} or (kinds == {int} and max(map(abs, names)) < _EXACT)):
@@ -44,29 +53,50 @@ class Table:
         return cls(names, owners, people, int((owners < 0).sum()))
 
 
-def draw(table: Table, request: Request, key: bytes) -> Rows:
-    """The people whose own coin comes up, and whose group has this round."""
-    turns = Turns(request.groups, request.probability)
-    lucky = table.people[turns.draw(key, len(table.people))]
-    if request.groups == 1:
-        return lucky
-    ids = [table.ids[person] for person in lucky.tolist()]
-    return lucky[turns.members(request.server_round, ids, request.group_key)]
+@dataclass(frozen=True)
+class People:
+    """People with equally many rows, one line for each. A row's tag is a secret random number."""
+
+    rows: Rows
+    tags: Rows
+
+    def __getitem__(self, chosen: Any) -> "People":
+        return People(self.rows[chosen], self.tags[chosen])
 
 
-def rows_of(table: Table, people: Rows, most: int, key: bytes) -> Iterator[Rows]:
-    """Tables of row numbers with one line for each person: all their rows, or `most` at random.
+def draw(table: Table, request: Request, key: bytes) -> tuple[Rows, Rows]:
+    """The people whose group has this round and whose own coin comes up, and a secret of each.
 
-    People with equally many rows share a table.
+    Both come from `key` and the person's id alone, so that they are the same whoever else is in the
+    table. `key` must be secret, and new in each attempt.
     """
+    turns = Turns(request.groups, request.probability)
+    people, everyone = table.people, len(table.people) == len(table.ids)
+    ids = table.ids if everyone else [table.ids[person] for person in people.tolist()]
+    if turns.groups > 1:
+        members = turns.members(request.server_round, ids, request.group_key)
+        people, ids = people[members], [ids[member] for member in members.tolist()]
+    # BLAKE2 after a secret prefix is a keyed hash, and four times as quick as an HMAC.
+    hashes = b"".join([hashlib.blake2s(key + name).digest() for name in canonical(ids)])
+    coins, secrets, *_ = np.frombuffer(hashes, "<u8").reshape(-1, 4).T
+    # The chance is rounded down, to 53 bits.
+    lucky = coins >> 11 < int(turns.probability * 2**53)
+    return people[lucky], (secrets[lucky] >> 2).astype(np.int64)
+
+
+def rows_of(table: Table, people: Rows, secrets: Rows, most: int, key: bytes) -> Iterator[People]:
+    """All the rows of each of `people`, who are in order, or `most` of them at random."""
     rows = np.flatnonzero(np.isin(table.owners, people))
-    if len(rows) > len(people):
-        # Each row has a random number of its own, which is compared only within its person.
-        rows = rows[np.lexsort((keystream(key, len(rows)), table.owners[rows]))]
+    rows = rows[np.argsort(table.owners[rows], kind="stable")]
     starts = np.flatnonzero(np.diff(table.owners[rows], prepend=-1))
-    counts = np.minimum(np.diff(starts, append=len(rows)), most)
+    counts = np.diff(starts, append=len(rows))
+    for many in np.flatnonzero(counts > most):
+        picked = sample(derive(key, secrets[many]), counts[many], most)
+        rows[starts[many] + np.arange(most)] = rows[starts[many] + picked]
+    counts = np.minimum(counts, most)
     for count in np.unique(counts):
-        yield rows[starts[counts == count, None] + np.arange(count)]
+        alike, each = counts == count, np.arange(count)
+        yield People(rows[starts[alike, None] + each], secrets[alike, None] + each)
 
 
 def _name(value: Any) -> str | None:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fl_dpftrl.aggregation.randomness import new_key, sample
-from fl_dpftrl.silos.choosing import Rows, Table
-from fl_dpftrl.silos.parts import on_host, wide
+from fl_dpftrl.aggregation.randomness import keystream, new_key, sample
+from fl_dpftrl.silos.choosing import People, Table
+from fl_dpftrl.silos.parts import on_host, only
 from fl_dpftrl.silos.protocol import Rehearsal, Request
-from fl_dpftrl.silos.sources import Arrays, Gradients, Source, source_of
+from fl_dpftrl.silos.slots import Call
+from fl_dpftrl.silos.sources import Adapter, Arrays, Gradients, Source, source_of
 from fl_dpftrl.silos.summing import GradientSum
 from fl_dpftrl.spelling import printable_record
 
@@ -28,14 +29,14 @@ _NO_ID = (
 _SLOW = "gradients failed for many rows at once, and worked for fewer. That is correct, but slow."
 _MIXES = (
     "A row's gradient depends on the other rows of the call, which breaks the guarantee. Take no "
-    "mean, maximum or other statistic over the rows."
+    "mean, maximum or other statistic over the rows, and keep their order."
 )
 _REMEMBERS = (
     "A row's gradient changed when it was asked for again. If the model, the loss or the data set "
     "remembers earlier rows, or draws from a generator of its own, that can break the guarantee."
 )
 _REHEARSED_PEOPLE = 32
-# Above the rounding of bfloat16, and far below what a mean over the rows does.
+# Above the rounding of bfloat16, and far below what dividing by the number of rows does.
 _SAME = 0.05
 # A GPU may add in another order each time.
 _REPEATED = 1e-3
@@ -61,14 +62,24 @@ def rehearse(
     request: Request, arrays: Arrays, ids: Collection[Any], gradients: Gradients
 ) -> Rehearsal:
     """Try one row each of a few people, whatever their group, and drop the sum."""
-    table, total = Table.of(ids), GradientSum(request, arrays)
+    table, total = Table.of(ids, request.groups), GradientSum(request, arrays)
     count = len(table.people)
     rows = table.people[sample(new_key(None), count, min(count, _REHEARSED_PEOPLE))]
-    with source_of(gradients, arrays, request.keys, len(ids), new_key(None)) as source:
-        total.add(source, rows[:, None])
-        working = (row for row in rows if not total.failed or _works(source, request, arrays, row))
-        pair = np.fromiter(itertools.islice(working, 2), np.int64)
-        errors, warnings = _dependence(source, pair) if len(pair) == 2 else ([], [])
+    tags = (keystream(new_key(None), len(rows)) >> 2).astype(np.int64)
+    people = People(rows[:, None], tags[:, None])
+    with source_of(gradients, arrays, request, len(ids), new_key(None)) as source:
+        total.add(source, people)
+        working = (
+            i
+            for i in range(len(rows))
+            if not total.failed or _works(source, request, arrays, people[[i]])
+        )
+        pair = sorted(itertools.islice(working, 2), key=rows.__getitem__)
+        errors, warnings = (
+            _dependence(source, people[pair], source.width(request), isinstance(gradients, Adapter))
+            if len(pair) == 2
+            else ([], [])
+        )
     log_failures(table, total)
 
     if not count:
@@ -95,32 +106,44 @@ def rehearse(
     return Rehearsal((), tuple(warnings), tuple(key for key, x in sums if not x.any()))
 
 
-def _works(source: Source, request: Request, arrays: Arrays, row: int) -> bool:
+def _works(source: Source, request: Request, arrays: Arrays, person: People) -> bool:
     trial = GradientSum(request, arrays)
-    trial.add(source, np.array([[row]]))
+    trial.add(source, person)
     return not trial.failed
 
 
-def _dependence(source: Source, pair: Rows) -> tuple[list[str], list[str]]:
+def _dependence(
+    source: Source, pair: People, width: int, repeatable: bool
+) -> tuple[list[str], list[str]]:
     """Errors and warnings from a row's gradient alone, after another row, and beside it."""
 
-    def last(rows: Rows) -> Any:
-        parts = source.parts(rows).values()
-        return np.concatenate([on_host(wide(part.dense()))[-1] for part in parts])
+    def last(call: Call) -> Any:
+        parts, place = source.parts(call).values(), np.array([len(call.rows) - 1])
+        return np.concatenate([on_host(only(part, place).summed()) for part in parts])
 
     def differ(one: Any, other: Any, share: float) -> bool:
         return bool(np.linalg.norm(one - other) > share * np.linalg.norm(one))
 
+    own, other = map(Call.alone, pair.rows, pair.tags)
     try:
-        alone, _, again = last(pair[1:]), last(pair[:1]), last(pair[1:])
+        alone, _, again = last(own), last(other), last(own)
     except Exception as error:
         log.exception("%s gradients failed for a single row.", _NOT_COVERED)
         kind = type(error).__name__
         return [f"gradients raised {kind} for a single row, and must accept one."], []
-    if source.repeatable and differ(alone, again, _REPEATED):
+    if repeatable and differ(alone, again, _REPEATED):
         return [], [_REMEMBERS]
-    # Rounds ask for fewer rows where this raises. Dropout leaves nothing to compare.
+    # The earlier row takes the last slot, which also finds a function that sorts its rows.
+    width = max(2, width)
+    calls = (
+        Call.of(pair[:1], np.array([width - 1]), width),
+        Call.of(pair[::-1], np.array([0, width - 1]), width),
+    )
+    # Rounds ask for fewer rows where this raises. Own randomness leaves nothing to compare.
     with suppress(Exception):
-        if np.array_equal(alone, again) and differ(alone, last(pair), _SAME):
-            return [_MIXES], []
+        copied, beside = map(last, calls)
+        divided = differ(alone, copied, _SAME) and not differ(alone, width * copied, _SAME)
+        if divided or differ(copied, beside, 0):
+            steady = all(map(np.array_equal, (copied, beside), map(last, calls)))
+            return [_MIXES] if steady and np.array_equal(alone, again) else [], []
     return [], []

@@ -1,14 +1,17 @@
 """The gradients of one array for a chunk of rows, in a form that can be measured and summed.
 
 The first axis of every field is the rows, or after `pooled` the people, and no operation but
-`add_to` reaches across it. Fields are NumPy arrays, or PyTorch tensors on any device.
+`summed` and `add_to` reaches across it. Nor may one row's values choose how the others are
+computed. Fields are NumPy arrays, or PyTorch tensors on any device.
 """
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 # The most products that `Outer.add_to` adds in one go.
 TERMS = 2**12
@@ -22,10 +25,6 @@ _UNDERFLOW = 2.0**-1000
 _NEGLIGIBLE = 2.0**-750
 
 
-class CancellationError(ArithmeticError):
-    """Someone's terms are so large beside their sum that it must be built to be measured."""
-
-
 def library(values: Any) -> Any:
     return np if isinstance(values, np.ndarray) else sys.modules["torch"]
 
@@ -33,13 +32,6 @@ def library(values: Any) -> Any:
 def wide(values: Any) -> Any:
     xp = library(values)
     return xp.asarray(values, dtype=xp.float64)
-
-
-def factor(values: Any) -> Any:
-    """In float64, if no product of squares can overflow where the built gradient would not."""
-    if values.itemsize == 8 and ((abs(values) > 2.0**128) & library(values).isfinite(values)).any():
-        raise CancellationError
-    return wide(values)
 
 
 def on_host(values: Any) -> Any:
@@ -56,15 +48,24 @@ class Part(Protocol):
         """In float64, with each person's rows, which are consecutive, added up."""
 
     def squares(self) -> Any:
-        """Each person's squared norm."""
+        """Each person's squared norm. Where it is not finite, that of `summed` may yet be."""
+
+    def summed(self) -> Any:
+        """The rows' flat sum, built in float64."""
 
     def add_to(self, total: Any, weights: Any) -> None:
         """Add the weighted sum over the people to the flat `total`."""
 
 
-def only(part: Part, chosen: Any) -> Part:
+def only(part: Part, chosen: NDArray[np.int64]) -> Part:
     """The same part for some of its rows or people."""
-    return type(part)(**{name: values[chosen] for name, values in vars(part).items()})
+    return type(part)(*(_taken(values, chosen) for values in vars(part).values()))
+
+
+def _taken(values: Any, chosen: NDArray[np.int64]) -> Any:
+    if isinstance(values, np.ndarray):
+        return values[chosen]
+    return values.index_select(0, library(values).from_numpy(chosen).to(values.device))
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,9 @@ class Dense:
     def squares(self) -> Any:
         return _squares(self.values)
 
+    def summed(self) -> Any:
+        return wide(self.dense()).sum(0)
+
     def add_to(self, total: Any, weights: Any) -> None:
         total += weights @ self.values
 
@@ -98,9 +102,6 @@ class Outer:
         xp = library(self.left)
         dtype = xp.promote_types(xp.promote_types(self.left.dtype, self.right.dtype), xp.float32)
         built = xp.asarray(self.left, dtype=dtype).mT @ xp.asarray(self.right, dtype=dtype)
-        # What overflows here would not where the gradient stays unbuilt, as in another chunk.
-        if not xp.isfinite(built.sum()):
-            built = wide(self.left).mT @ wide(self.right)
         return built.reshape(len(built), -1)
 
     def pooled(self, people: int) -> Part:
@@ -108,7 +109,7 @@ class Outer:
         (_, terms, height), width = left.shape, right.shape[2]
         if terms * (height + width) >= height * width or terms > TERMS or height + width > WIDEST:
             return Dense(Outer(left, right).dense()).pooled(people)
-        return Outer(factor(left), factor(right))
+        return Outer(wide(left), wide(right))
 
     def squares(self) -> Any:
         if self.left.shape[1] == 1:  # One term cannot cancel.
@@ -116,6 +117,10 @@ class Outer:
                 _squares(self.right[:, 0]) + _UNDERFLOW
             )
         return ghost_squares(self.left @ self.left.mT, self.right @ self.right.mT)
+
+    def summed(self) -> Any:
+        left, right = (wide(x).reshape(-1, x.shape[2]) for x in (self.left, self.right))
+        return (left.T @ right).reshape(-1)
 
     def add_to(self, total: Any, weights: Any) -> None:
         left, right = self.left, self.right
@@ -138,12 +143,11 @@ def ghost_squares(left: Any, right: Any) -> Any:
 
     Rounding, here and in `add_to`, is relative to S = Σₜ ‖lₜ‖·‖rₜ‖ and not to the norm. Where the
     norm is at least S / CANCELLATION, the result is off by under
-    (WIDEST + 2·TERMS) · CANCELLATION² · 2⁻⁵³ < 2⁻¹⁷ of itself.
+    (WIDEST + 2·TERMS) · CANCELLATION² · 2⁻⁵³ < 2⁻¹⁷ of itself. Elsewhere it is NaN.
     """
     squares = (left * right).sum(2).sum(1) + _NEGLIGIBLE
     lengths = [(x.diagonal(0, 1, 2) + _UNDERFLOW) ** 0.5 for x in (left, right)]
-    if (((lengths[0] * lengths[1]).sum(1) / CANCELLATION) ** 2 > squares).any():
-        raise CancellationError
+    squares[((lengths[0] * lengths[1]).sum(1) / CANCELLATION) ** 2 > squares] = math.nan
     return squares
 
 

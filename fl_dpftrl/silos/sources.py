@@ -1,18 +1,18 @@
 """Where gradients come from: a framework's adapter, or the user's own function."""
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fl_dpftrl.aggregation.randomness import derive
-from fl_dpftrl.silos import generators
+from fl_dpftrl.silos import generators, slots
 from fl_dpftrl.silos.parts import Dense, Outer, Part
+from fl_dpftrl.silos.protocol import Request
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 
@@ -20,6 +20,9 @@ CHUNK_ROWS = 256
 _CHUNK_VALUES = 2**23
 # Beyond this many rows a chunk gains little, and is kept small enough for the processor's cache.
 _ENOUGH_ROWS, _CACHED_VALUES = 32, 2**20
+# A call of a plain function costs about as much as building this many values of gradients. How
+# costly its rows are is unknown, so it is never taken to be worth more than a few of them.
+_CALL_VALUES, _CALL_ROWS = 2**18, 32
 
 
 class WrongGradientsError(ValueError):
@@ -28,14 +31,18 @@ class WrongGradientsError(ValueError):
 
 @dataclass(frozen=True)
 class Source:
-    """`parts(rows)` has the gradients of each trained array, for at most `chunk_rows` rows.
+    """`parts(call)` has the gradients of each trained array, for at most `chunk_rows` rows.
 
-    If it is `repeatable`, a row makes the same random draws however often it is asked for.
+    A call takes about as long as `overhead` rows more than it has. Both numbers set the shape of a
+    shared call, and so must depend on no record.
     """
 
-    parts: Callable[[NDArray[np.int64]], dict[str, Part]]
+    parts: Callable[[slots.Call], dict[str, Part]]
     chunk_rows: int
-    repeatable: bool = False
+    overhead: float
+
+    def width(self, request: Request) -> int:
+        return slots.width(request.expected_units, self.overhead, self.chunk_rows)
 
 
 class Adapter(ABC):
@@ -51,8 +58,8 @@ class Adapter(ABC):
     ) -> AbstractContextManager[Source]:
         """Load `arrays`. What this raises may depend on no record.
 
-        A row's random draws must come from `key` and the row's number, so that they are the same
-        in any chunk and in every retry.
+        A row's random draws must come from `key` and the row's tag, so that they are the same in
+        any company and in every retry.
         """
 
 
@@ -67,18 +74,20 @@ def chunk_rows(values_in_a_row: int, most: int = CHUNK_ROWS) -> int:
 
 @contextmanager
 def source_of(
-    gradients: Gradients, arrays: Arrays, keys: Sequence[str], rows: int, key: bytes
+    gradients: Gradients, arrays: Arrays, request: Request, rows: int, key: bytes
 ) -> Iterator[Source]:
-    """Every call draws from global generators that are freshly and secretly seeded."""
-    opened = _opened(gradients, arrays, keys, rows, derive(key, "adapter"))
-    calls = itertools.count()
-    with generators.restored(), opened as source:
+    """A person's own call finds the global generators secretly seeded, for that call's rows."""
+    with (
+        generators.restored(),
+        _opened(gradients, arrays, request.keys, rows, derive(key, "adapter")) as source,
+    ):
 
-        def parts(chunk: NDArray[np.int64]) -> dict[str, Part]:
-            generators.seed(derive(key, "call", next(calls)))
-            return source.parts(chunk)
+        def parts(call: slots.Call) -> dict[str, Part]:
+            if not call.shared:
+                generators.seed(derive(key, "call", call.tags[0], len(call.tags)))
+            return source.parts(call)
 
-        yield Source(parts, source.chunk_rows, repeatable=isinstance(gradients, Adapter))
+        yield replace(source, parts=parts)
 
 
 def _opened(
@@ -97,11 +106,17 @@ def _opened(
     # A call that changed the arrays would carry its rows into the gradients of later ones.
     fixed = {name: np.broadcast_to(x, x.shape) for name, x in arrays.items()}
 
-    def parts(rows: NDArray[np.int64]) -> dict[str, Part]:
-        found = gradients(dict(fixed), rows.copy())
-        return {name: _checked(found, name, (len(rows), *fixed[name].shape)) for name in keys}
+    tripwire, values = generators.Tripwire(key), sum(x.size for x in fixed.values())
 
-    return nullcontext(Source(parts, chunk_rows(sum(x.size for x in fixed.values()))))
+    def parts(call: slots.Call) -> dict[str, Part]:
+        def ask() -> object:
+            return gradients(dict(fixed), call.rows.copy())
+
+        found = tripwire.run(ask) if call.shared else ask()
+        return {name: _checked(found, name, (len(call.rows), *fixed[name].shape)) for name in keys}
+
+    overhead = min(_CALL_ROWS, _CALL_VALUES / max(1, values))
+    return nullcontext(Source(parts, chunk_rows(values), overhead))
 
 
 def _checked(found: object, key: str, shape: tuple[int, ...]) -> Part:

@@ -6,18 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_dpftrl.silos.choosing import Rows
-from fl_dpftrl.silos.parts import (
-    CANCELLATION,
-    TERMS,
-    CancellationError,
-    Dense,
-    Part,
-    library,
-    on_host,
-    only,
-    wide,
-)
+from fl_dpftrl.silos import slots
+from fl_dpftrl.silos.choosing import People, Rows
+from fl_dpftrl.silos.parts import CANCELLATION, TERMS, Dense, Part, library, on_host, only
 from fl_dpftrl.silos.protocol import Request
 from fl_dpftrl.silos.sources import Arrays, Source, WrongGradientsError
 
@@ -31,6 +22,7 @@ class GradientSum:
     """Its public attributes depend on records, and are for the silo's own log."""
 
     def __init__(self, request: Request, arrays: Arrays) -> None:
+        self._request = request
         self._sizes = {key: arrays[key].size for key in request.keys}
         self._longest = request.clipping_norm / (1 + margin(request.most_units))
         self._total: Any = None
@@ -39,53 +31,55 @@ class GradientSum:
         """Its kind, which quotes no record, and its traceback."""
         self.first_retry = ""
 
-    def add(self, source: Source, rows: Rows) -> None:
-        """Clip and add the mean gradient of each line of `rows`, a chunk at a time."""
-        self.people += len(rows)
-        step = max(1, source.chunk_rows // rows.shape[1])
+    def add(self, source: Source, people: People) -> None:
+        """Clip and add each person's mean gradient, a call at a time."""
+        count, each = people.rows.shape
+        self.people += count
+
+        # Norms are taken at the call's own shape too, since their rounding scales the gradient.
+        def measure(call: slots.Call) -> tuple[Measured, slots.Mask]:
+            parts, norms = _measure(source.parts(call), len(call.rows) // each)
+            return (parts, norms), np.isfinite(norms)
+
+        calls = slots.together(people, source.width(self._request), measure, self._retry)
         with np.errstate(all="ignore"):
-            for start in range(0, len(rows), step):
-                self._add_chunk(source, rows[start : start + step])
+            for some, places, measured in calls:
+                if measured := measured or self._apart(source, some):
+                    self._clip_and_add(*measured, places, each)
+                del measured  # Or two calls' gradients would be held at once.
 
     def flat(self) -> NDArray[np.float64]:
         return np.zeros(sum(self._sizes.values())) if self._total is None else on_host(self._total)
 
-    def _add_chunk(self, source: Source, rows: Rows) -> None:
-        """A chunk that fails is split, so a person fails only when asked alone, row by row."""
-        together = 1 < rows.size <= source.chunk_rows
-        measured = self._together(source, rows) if together else None
-        if len(rows) > 1 and (smaller := _split(source, rows, measured)):
-            del measured
-            for some in smaller:
-                self._add_chunk(source, some)
-            return
+    def _apart(self, source: Source, person: People) -> Measured | None:
+        sums: dict[str, Any] = {}
         try:
-            parts, norms = measured or _row_by_row(source, rows[0])
+            for call, parts in slots.apart(person, source.chunk_rows, source.parts, self._retry):
+                if len(call.rows) == person.rows.size:
+                    unbuilt, norms = _measure(dict(parts), 1)
+                    if np.isfinite(norms[0]):
+                        return unbuilt, norms
+                for key in list(parts):
+                    sums[key] = sums.get(key, 0) + parts.pop(key).summed()
+            built, norms = _measure({key: Dense(x[None]) for key, x in sums.items()}, 1)
         except Exception as error:
             ours = isinstance(error, WrongGradientsError)
             kind = str(error) if ours else f"gradients raised {type(error).__name__}"
-            self._fail(1, kind, traceback.format_exc())
-            return
-        self._clip_and_add(parts, norms, rows.shape[1])
-
-    def _together(self, source: Source, rows: Rows) -> Measured | None:
-        try:
-            return _measure(source.parts(rows.ravel()), len(rows))
-        except CancellationError:
+            self._fail(kind, traceback.format_exc())
             return None
-        except Exception:
-            self.first_retry = self.first_retry or traceback.format_exc()
-            return None
+        if np.isfinite(norms[0]):
+            return built, norms
+        self._fail("the gradient holds NaN or infinity", "")
+        return None
 
-    def _clip_and_add(self, parts: dict[str, Part], norms: NDArray[np.float64], each: int) -> None:
-        """`parts` and `norms` are those of each person's sum over `each` rows."""
-        if not (finite := np.isfinite(norms)).all():
-            self._fail(int((~finite).sum()), "the gradient holds NaN or infinity", "")
-            if not finite.any():
-                return
-            # A weight of zero would not remove a NaN.
-            chosen = np.flatnonzero(finite)
-            parts, norms = {key: only(part, chosen) for key, part in parts.items()}, norms[chosen]
+    def _clip_and_add(
+        self, parts: dict[str, Part], norms: NDArray[np.float64], places: Rows, each: int
+    ) -> None:
+        """`parts` and `norms` are of sums over `each` rows. Only those at `places` are added."""
+        if len(places) < len(norms):
+            norms = norms[places]
+            for key in parts:
+                parts[key] = only(parts[key], places)
         like = next(x for part in parts.values() for x in vars(part).values())
         xp = library(like)
         if self._total is None:
@@ -96,8 +90,13 @@ class GradientSum:
             parts[key].add_to(self._total[start : start + size], weights)
             start += size
 
-    def _fail(self, people: int, kind: str, details: str) -> None:
-        self.failed += people
+    def _retry(self, error: Exception) -> None:
+        is_a_branch = isinstance(error, slots.RowsDisagreeError) and not error.args
+        if not self.first_retry and not is_a_branch:
+            self.first_retry = "".join(traceback.format_exception(error))
+
+    def _fail(self, kind: str, details: str) -> None:
+        self.failed += 1
         self.first_failure = self.first_failure or (kind, details)
 
 
@@ -111,27 +110,6 @@ def margin(most_units: int) -> float:
     """
     n = max(most_units, _LEAST_BOUND)
     return 1.01 * (n * n + 4 * n * TERMS * CANCELLATION) * 2.0**-53 + 2.0**-15
-
-
-def _split(source: Source, rows: Rows, measured: Measured | None) -> list[Rows]:
-    """The chunks to ask for in place of one that failed, and none if it stands."""
-    if measured is None:
-        return np.array_split(rows, 2)
-    finite = np.isfinite(measured[1])
-    if finite.all() or not source.repeatable:
-        return []
-    # A kernel may read the next row's values and multiply them by zero, which passes a NaN on.
-    # oneDNN's bfloat16 convolution does.
-    return [some for some in (rows[finite], *rows[~finite, None]) if len(some)]
-
-
-def _row_by_row(source: Source, rows: Rows) -> Measured:
-    """One person, in the memory of one row's gradient."""
-    sums: dict[str, Any] = {}
-    for row in rows[:, None]:
-        for key, part in source.parts(row).items():
-            sums[key] = sums.get(key, 0) + wide(part.dense())
-    return _measure({key: Dense(values) for key, values in sums.items()}, 1)
 
 
 def _measure(parts: dict[str, Part], people: int) -> Measured:

@@ -6,6 +6,8 @@ from keras import layers
 
 from fl_dpftrl.frameworks import keras as adapter
 from fl_dpftrl.silos.parts import Outer
+from fl_dpftrl.silos.slots import Call
+from tests.silos import company
 from tests.silos.asking import clipped_sum, sum_of
 from tests.strategies.federation import flat, values
 
@@ -114,7 +116,9 @@ def test_a_dense_layers_gradients_are_never_built_and_a_bad_record_loses_only_it
     total = sum_of(sent, range(12), gradients, clipping_norm=1.0)
     assert total == pytest.approx(clipped_sum(others, range(10), 1.0), abs=2e-3)
     with gradients.open(values(sent), list(sent), b"key") as source:
-        assert isinstance(source.parts(np.arange(2))["dense/kernel"], Outer)
+        assert isinstance(
+            source.parts(Call.alone(np.arange(2), np.arange(2)))["dense/kernel"], Outer
+        )
 
 
 @pytest.mark.parametrize("case", ["mask", "rank", "penalty"])
@@ -224,17 +228,44 @@ def test_batch_normalization_is_refused_inside_a_nested_model():
         adapter.gradients(keras.Sequential([keras.Input((1,)), inner]), "mse", (LABELS, LABELS))
 
 
-def test_one_row_at_a_time_shares_not_even_rounding():
-    model = keras.Sequential([keras.Input((37,)), layers.Dense(101, "sigmoid"), layers.Dense(19)])
-    data = (np.random.default_rng(0).normal(size=(32, 37)).astype("f"), np.zeros((32, 19), "f"))
-    # The sine turns an output's last digit into another gradient.
-    gradients = adapter.gradients(model, lambda _, x: tf.sin(1e7 * x), data, batch_size=1)
-    first, others, everyone = (
-        sum_of(adapter.arrays(model), ids, gradients, clipping_norm=1.0)
-        for ids in ([0, *[None] * 31], [None, *range(1, 32)], range(32))
-    )
-    assert first.any()
-    assert np.linalg.norm(everyone - first - others) < 1e-9
+def dense(*kernels):
+    stack = [layers.Dense(x.shape[1], "relu", use_bias=False) for x in kernels[:-1]]
+    last = layers.Dense(kernels[-1].shape[1], use_bias=False)
+    model = keras.Sequential([keras.Input(kernels[0].shape[:1]), *stack, last])
+    model.set_weights(kernels)
+    return model
+
+
+def assert_apart(model, loss, rows, **options):
+    """The model is traced once, so whoever is absent keeps their row and loses their id."""
+    sent = adapter.arrays(model)
+    gradients = adapter.gradients(model, loss, (rows, np.zeros((len(rows), 1), "f")))
+    company.assert_apart(lambda ids, **asked: sum_of(sent, ids, gradients, **asked), **options)
+
+
+def test_a_hinge_that_rounding_decides_is_decided_alike_in_any_company():
+    rows, kernel = company.hinge()
+    assert_apart(dense(kernel), lambda _, x: tf.reduce_sum(tf.nn.relu(1 - x)), rows)
+
+
+def test_so_is_a_relu():
+    rows, *kernels = company.relu_edges()
+    assert_apart(dense(*kernels), lambda _, x: tf.reduce_sum(x), rows)
+
+
+def test_no_digit_depends_on_company_among_bad_rows_and_people_of_any_size():
+    stack = [layers.Dense(101, "sigmoid"), layers.Dropout(0.1), layers.Dense(19)]
+    rows = RNG.normal(size=(len(company.MIXED), 37)).astype("f")
+    rows[[0, 40]], rows[[1, 50], 0] = np.nan, 99
+
+    def loss(_, outputs):
+        return tf.sin(1e7 * outputs)  # This turns an output's last digit into another gradient.
+
+    def look_up(x):
+        return x * tf.gather(tf.ones(2), tf.cast(x[:, :1] > 50, tf.int32) * 2)
+
+    model = keras.Sequential([keras.Input((37,)), layers.Lambda(look_up, (37,)), *stack])
+    assert_apart(model, loss, rows, ids=company.MIXED)
 
 
 class Wrapping(keras.Model):

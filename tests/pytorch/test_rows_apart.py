@@ -50,7 +50,7 @@ def counted_rows(model, loss, dataset):
         return sum_of(sent, ids, gradients, clipping_norm=NORM, silo={"seed": 0}) / NORM
 
     everyone, each = total(rows), [total([row]) for row in rows]
-    assert np.linalg.norm(everyone - sum(each)) < 1e-3
+    assert np.linalg.norm(everyone - sum(each)) < 1e-10
     return sum(x.any() for x in each)
 
 
@@ -397,19 +397,6 @@ def test_a_weight_that_is_no_tensor_sees_one_row():
 
     model = Around(nn.Linear(4, 2), lambda layer, x: layer(functional.linear(x, Wrapped())))
     assert counted_rows(model, functional.mse_loss, with_an_outlier()) == 8
-
-
-def test_one_row_at_a_time_shares_not_even_rounding():
-    model = nn.Sequential(nn.Linear(37, 101), nn.Sigmoid(), nn.Linear(101, 19))
-    dataset, sent = TensorDataset(torch.randn(32, 37), torch.zeros(32)), pytorch.arrays(model)
-    # The sine turns an output's last digit into another gradient.
-    gradients = pytorch.gradients(model, lambda x, _: (1e7 * x).sin(), dataset, batch_size=1)
-    everyone, first, others = (
-        sum_of(sent, ids, gradients, clipping_norm=1.0)
-        for ids in (range(32), [0, *[None] * 31], [None, *range(1, 32)])
-    )
-    assert first.any()
-    assert np.linalg.norm(everyone - first - others) < 1e-9
 
 
 class ScalingKernels(TorchDispatchMode):

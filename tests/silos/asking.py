@@ -79,7 +79,7 @@ class Stored:
 
     @property
     def asked(self):
-        return [row for call in self.calls for row in call]
+        return {row for call in self.calls for row in call}
 
 
 class Adapted(Adapter):
@@ -92,7 +92,7 @@ class Adapted(Adapter):
         return self.rows
 
     def open(self, arrays, keys, key):
-        return nullcontext(Source(lambda rows: {"w": Dense(self.function(rows))}, 8))
+        return nullcontext(Source(lambda call: {"w": Dense(self.function(call.rows))}, 8, 8))
 
 
 def drawn(ids, **options):

@@ -103,6 +103,8 @@ def fails_alone(_, rows):
         (lambda _, rows: {"w": VALUES[rows] / len(rows)}, "depends on the other rows"),
         (lambda _, rows: {"w": ONE_NAN[rows] / len(rows)}, "depends on the other rows"),
         (lambda _, rows: {"w": VALUES[rows] - VALUES[rows].mean(0)}, "depends on the other rows"),
+        (lambda _, rows: {"w": VALUES[np.sort(rows)]}, "depends on the other rows"),
+        (lambda _, r: {"w": VALUES[r] + 1e-9 * VALUES[r].sum()}, "depends on the other rows"),
         (fails_alone, "IndexError for a single row"),
     ],
 )
@@ -115,6 +117,15 @@ def test_a_rehearsal_takes_dropout_for_no_fault():
     rng = np.random.default_rng(0)
     found = rehearsal_of({"w": np.zeros(2)}, range(20), lambda _, r: {"w": rng.random((len(r), 2))})
     assert found == Rehearsal()
+
+
+def test_a_rehearsal_takes_rounding_by_place_and_shape_for_no_fault():
+    def gradients(_, rows):
+        return {
+            "w": VALUES[rows] * (-1) ** (len(rows) + 1 + 2 * np.arange(len(rows)) // 3)[:, None]
+        }
+
+    assert rehearsal_of({"w": np.zeros(2)}, range(20), gradients) == Rehearsal()
 
 
 def test_a_rehearsal_finds_ids_that_are_none():

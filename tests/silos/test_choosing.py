@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from tests.silos.asking import Stored, drawn
+from tests.silos.asking import Stored, drawn, rehearsal_of
 
 IDS = list(range(1000, 1400))
 
@@ -101,6 +101,31 @@ def test_any_text_or_bytes_is_an_id():
 def test_ids_that_are_no_list_are_refused(ids):
     with pytest.raises(ValueError, match="one id for each row"):
         Stored(np.ones((2, 1))).sum(ids)
+
+
+@pytest.mark.parametrize("ids", [range(9), range(5, 23, 2), pd.DataFrame({"age": [1] * 9}).index])
+def test_positions_are_refused_as_ids_if_the_plan_has_groups(ids):
+    stored = Stored(np.ones((9, 1)))
+    with pytest.raises(ValueError, match=r"positions.* number the rows once"):
+        stored.sum(ids, groups=2)
+    with pytest.raises(ValueError, match=r"positions.* number the rows once"):
+        rehearsal_of(stored.arrays, ids, stored, groups=2)
+    assert stored.calls == []
+    assert stored.sum(ids, groups=1).tolist() == [9]
+
+
+def test_rows_that_were_numbered_once_keep_their_groups_when_one_is_removed():
+    table = pd.DataFrame({"age": [1] * 400})
+    table["id"] = range(len(table))
+    before, after = (people(x["id"].to_numpy(), groups=20) for x in (table, table.drop(0)))
+    assert before - {0} == after
+    assert set(drawn(table["id"], groups=20)) == before
+
+
+def test_under_a_seed_a_coin_stays_with_its_person_whoever_comes_or_goes():
+    seeded = {"probability": 0.5, "groups": 2, "silo": {"seed": 0}}
+    changed = [None, 7, *IDS[:0:-1]]
+    assert people(changed, **seeded) - {7} == people(IDS, **seeded) - {IDS[0]}
 
 
 def test_a_round_uses_64_of_a_persons_100_000_rows():

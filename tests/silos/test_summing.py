@@ -57,7 +57,6 @@ def test_a_gradient_without_a_finite_norm_is_zero_and_the_others_stand(odd, capl
     stored = Stored(values)
     others = ids != 150
     assert stored.sum(ids, clipping_norm=1.0) == close(clipped_sum(values[others], ids[others], 1))
-    assert sorted(stored.asked) == list(range(600))
     assert "1 of 300 people count as zero" in caplog.text
 
 
@@ -66,16 +65,19 @@ def test_a_person_whose_row_raises_is_zero_and_the_others_stand(each):
     values, ids = normal(900, 3), np.arange(900) // each
     stored = Stored(values, raises=[400, 899])
     others = ~np.isin(ids, ids[[400, 899]])
-    assert stored.sum(ids, clipping_norm=1.0) == close(clipped_sum(values[others], ids[others], 1))
-    assert len(stored.calls) < 45  # Or one record could make its silo late.
+    total = stored.sum(ids, clipping_norm=1.0, silo={"seed": 0})
+    assert total == close(clipped_sum(values[others], ids[others], 1))
+    sound = Stored(values)
+    sound.sum(ids, silo={"seed": 0})
+    assert len(stored.calls) - len(sound.calls) < 35  # Or one record could make its silo late.
 
 
 def test_a_retry_asks_for_drawn_rows_only():
     sound, failing = Stored(normal(600, 1)), Stored(normal(600, 1), raises=range(0, 600, 50))
     for stored in (sound, failing):
         stored.sum(probability=0.5, silo={"seed": 0})
-    assert len(sound.asked) == len(set(sound.asked)) < 400
-    assert set(failing.asked) == set(sound.asked)
+    assert len(sound.asked) < 400
+    assert failing.asked == sound.asked
 
 
 @pytest.mark.parametrize(
@@ -122,7 +124,7 @@ def test_chunks_shrink_with_the_model_even_within_one_person():
         return {"w": np.ones((len(rows), 3_000_000), np.float16)}
 
     total = sum_of({"w": np.zeros(3_000_000, np.float16)}, [1, 2, 3, 4, 4, 4], gradients)
-    assert sizes == [2, 1, 1, 1, 1]
+    assert sorted(sizes) == [1, 1, 1, 1, 2]
     assert (total == 4).all()
 
 

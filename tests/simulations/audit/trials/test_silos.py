@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fl_dpftrl.silos import answer
+from fl_dpftrl.silos.choosing import People
 from fl_dpftrl.silos.protocol import Request
 from fl_dpftrl.silos.summing import GradientSum
 from fl_dpftrl.simulations.audit import audit
@@ -56,8 +57,10 @@ def test_taking_each_row_for_a_person_is_caught(honest):
 
 
 def test_clipping_each_row_of_a_drawn_person_is_caught(honest, monkeypatch):
-    add = GradientSum.add
-    monkeypatch.setattr(GradientSum, "add", lambda s, f, rows: add(s, f, rows.reshape(-1, 1)))
+    def by_row(total, source, people, add=GradientSum.add):
+        add(total, source, People(people.rows.reshape(-1, 1), people.tags.reshape(-1, 1)))
+
+    monkeypatch.setattr(GradientSum, "add", by_row)
     assert probed(honest) == {"many-rows": "fail"}
 
 
@@ -111,7 +114,7 @@ def test_coins_taken_from_the_message_are_caught():
 @pytest.mark.slow
 def test_ids_that_are_positions_in_the_table_are_caught(honest):
     def by_position(message, ids, gradients):
-        return honest(message, ids=range(len(ids)), gradients=gradients)
+        return honest(message, ids=np.arange(len(ids)), gradients=gradients)
 
     subject = scouted(server(), silo=by_position)
     found = verdicts(probe_draws(subject, subject.turns, np.random.default_rng(0)))
