@@ -35,7 +35,7 @@ class Turns:
         times quicker than an HMAC for each id. Ids with one CRC share a group. That costs no
         privacy, since ε holds for any fixed groups, even ones that an attacker chose.
         """
-        checksums = _checksums(ids)
+        checksums = np.fromiter(map(zlib.crc32, spelled(ids)), np.uint32)
         blocks = np.zeros((len(checksums), 2), "<u8")
         blocks[:, 0] = checksums
         cipher = Cipher(algorithms.AES256(derive(group_key, "groups")), modes.ECB())
@@ -50,6 +50,6 @@ class Turns:
         return np.flatnonzero(keystream(key, units) >> 11 < int(self.probability * 2**53))
 
 
-def _checksums(ids: Iterable[str | int | bytes]) -> NDArray[np.uint32]:
-    spelled = (x if isinstance(x, bytes) else str(x).encode("utf-8", "surrogatepass") for x in ids)
-    return np.fromiter(map(zlib.crc32, spelled), np.uint32)
+def spelled(ids: Iterable[str | int | bytes]) -> list[bytes]:
+    """17, "17" and b"17" are one unit."""
+    return [x if isinstance(x, bytes) else str(x).encode("utf-8", "surrogatepass") for x in ids]
