@@ -24,7 +24,9 @@ def honest():
 
 def server(plan=None, **arguments):
     plan = plan or sampled_plan(unit="record")
-    return ours(plan, SiloDPFTRL, num_sampled_clients=None, **arguments)
+    return ours(
+        plan, SiloDPFTRL, num_sampled_clients=None, **{"min_available_nodes": 1} | arguments
+    )
 
 
 def probed(silo):
