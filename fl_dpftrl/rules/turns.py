@@ -59,9 +59,13 @@ class Holdout:
         return _hashes(ids, derive(self.key, "holdout")) >> 11 < int(self.share * 2**53)
 
 
+def spelled(ids: Iterable[str | int | bytes]) -> list[bytes]:
+    """17, "17" and b"17" are one unit."""
+    return [x if isinstance(x, bytes) else str(x).encode("utf-8", "surrogatepass") for x in ids]
+
+
 def _hashes(ids: Iterable[str | int | bytes], key: bytes) -> NDArray[np.uint64]:
-    spelled = (x if isinstance(x, bytes) else str(x).encode("utf-8", "surrogatepass") for x in ids)
-    checksums = np.fromiter(map(zlib.crc32, spelled), "<u8")
+    checksums = np.fromiter(map(zlib.crc32, spelled(ids)), "<u8")
     blocks = np.column_stack([checksums, np.zeros_like(checksums)])
     stream = Cipher(algorithms.AES256(key), modes.ECB()).encryptor().update(blocks.tobytes())
     return np.frombuffer(stream, "<u8")[::2]
