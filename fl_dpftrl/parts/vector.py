@@ -14,11 +14,15 @@ import numpy as np
 from fl_dpftrl import checks
 from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.parts.contract import Part, Reading, RoundPart, Units
+from fl_dpftrl.parts.counts import Categories, Histogram
 from fl_dpftrl.parts.metric import Metric
+from fl_dpftrl.parts.moments import Moments
 from fl_dpftrl.parts.vote import Vote
 
 P = TypeVar("P", bound=Part, covariant=True)
-KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Metric, Vote)}
+KINDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Categories, Histogram, Metric, Moments, Vote)
+}
 
 
 @dataclass(frozen=True)
