@@ -25,6 +25,7 @@ NAMES = (
     "operation",
     "crashes",
     "silo_ids",
+    "questions",
 )
 # These run only when named: docs/explanation/performance.md puts PyTorch on the path.
 WITH_PYTORCH = ("pytorch.silo_step", "pytorch.silo_accuracy", "pytorch.tied_weights")

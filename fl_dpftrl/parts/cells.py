@@ -69,7 +69,8 @@ def numbers(column: NDArray[Any]) -> Doubles:
     if kind in "biuf" or (kind == "O" and set(map(type, column)) <= _PLAIN):
         with suppress(OverflowError), np.errstate(all="ignore"):
             values = column.astype(np.float64)
-            values[np.isinf(values)] = np.nan
+            # This also quiets signalling NaNs, such as R's NA, at which NumPy warns or raises.
+            values[~np.isfinite(values)] = np.nan
             return values
     meanings = map(meaning, column.tolist())
     return np.array([x if isinstance(x, float) else np.nan for x in meanings], np.float64)

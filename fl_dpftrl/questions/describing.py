@@ -16,7 +16,7 @@ from fl_dpftrl.questions.statistics import Categorical, Numeric, Statistics, che
 
 Columns = dict[str, Bounds | list[cells.Category]]
 MOST_COLUMNS = 2000
-RANGING = 0.3
+RANGING = 0.25
 """The part of a numeric column's budget that finds its range."""
 CATEGORY_WEIGHT = 0.5
 """A column of categories gets this much of a numeric one's budget, since it needs no range."""

@@ -21,10 +21,9 @@ from fl_dpftrl.questions.reading import CERTAIN, Counting, Layout, ask
 Bounds = tuple[float, float]
 _FIRST = 0.4  # The first question's part of the two.
 _MOST_BINS = 16
-_MOST_PIECES = 4  # In each tail.
-_PENALTY = 0.8
-_MARGIN = 1.2
-_GROWTH = 2.0
+_MOST_PIECES = 5  # In each tail.
+_PENALTY = 1.4  # A bin lengthens a run if it holds more than this many standard deviations.
+_GROWTH = 2.0  # How much farther out each knot of a tail is than the last.
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Sketch:
 
     def layout(self) -> Layout:
         (low, high), median = self.bounds, float(self.quantiles(0.5))
-        start, end = median + _MARGIN * (self.edges[[0, -1]] - median)
+        start, end = self.edges[[0, -1]]
         half = (end - start) / 2
         below = _tail(start, low, -max(median - start, half))
         above = _tail(end, high, max(end - median, half))

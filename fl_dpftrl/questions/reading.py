@@ -19,9 +19,11 @@ CERTAIN = 4.0
 """A count of this many standard deviations is taken for people, wherever it turns up."""
 ENOUGH = 20.0
 """People are too few unless they outnumber the noise in one count by this factor."""
-# What a place in a tail is expected to hold, as a multiple of the place before it. The first
-# follows the core's end, and the others are a knot and a place between two knots.
-_FIRST_DECAY, _DECAY = 0.15, 0.35
+# A place in a tail is expected to hold this much of the place before it, give or take twice that.
+# It suits real clinical columns, and only the values depend on it: the intervals hold without it.
+_DECAY = 0.24
+# In standard deviations. One false alarm far out in a tail would ruin a spread.
+_OUTLIERS = 5.0
 
 
 def ask(inquiry: Inquiry, parts: Sequence[Counting], fraction: float) -> list[Answer]:
@@ -176,10 +178,9 @@ def _thinned(counts: Counts, start: int) -> tuple[Doubles, Doubles]:
     masses, trust = found.copy(), np.ones(len(found))
     for tail, step in ((range(start - 1, -1, -1), -1), (range(start + 3, len(found)), 1)):
         for place in tail:
-            if noise[place] and found[place] < CERTAIN * math.sqrt(noise[place]):
-                decay = _FIRST_DECAY if place == tail[0] else _DECAY
-                expected = decay * max(masses[place - step], 0)
-                trust[place] = expected**2 / (expected**2 + noise[place])
+            if noise[place] and found[place] < _OUTLIERS * math.sqrt(noise[place]):
+                expected = _DECAY * max(masses[place - step], 0)
+                trust[place] = (2 * expected) ** 2 / ((2 * expected) ** 2 + noise[place])
                 masses[place] = expected + trust[place] * (found[place] - expected)
     masses = masses.clip(0)
     if noise.any():
