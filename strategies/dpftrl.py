@@ -4,14 +4,18 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Never
 
+from flwr.app import ArrayRecord, ConfigRecord
+from flwr.serverapp import Grid
+
 from fl_dpftrl.aggregation.optimizers import LearningRate
 from fl_dpftrl.parts.vote import AdaptiveClipping
 from fl_dpftrl.plans.plan import Plan
+from fl_dpftrl.questions.scores import Scores
 from fl_dpftrl.strategies.collectors.server_clipping import ServerClipping
 from fl_dpftrl.strategies.config.arguments import record_names, run_of_nodes
 from fl_dpftrl.strategies.message_api import MessageStrategy
 from fl_dpftrl.strategies.rehearsal.updates import UpdateInspector
-from fl_dpftrl.strategies.run import caveats
+from fl_dpftrl.strategies.run import caveats, queries
 
 
 class DPFTRL(MessageStrategy):
@@ -105,3 +109,21 @@ class DPFTRL(MessageStrategy):
         given = dict(locals())
         run = run_of_nodes("DPFTRL", given, ServerClipping(caveats.MESSAGE_API))
         super().__init__(run, UpdateInspector, record_names(given))
+
+    def score(
+        self,
+        grid: Grid,
+        arrays: ArrayRecord,
+        *,
+        metrics: Mapping[str, tuple[float, float]],
+        share: float = 1.0,
+        timeout: float | None = 3600,
+        config: ConfigRecord | None = None,
+    ) -> Scores:
+        """Ask the evaluate handlers of the nodes that the plan's `holdout` keeps from training.
+
+        `metrics` names what they report, each with its range. A score is the mean over nodes, with
+        noise. `share` is the part of the budget for scores that this call uses. With a
+        `state_dir`, the same call again gives the stored result for free.
+        """
+        return self._ask(grid, queries.of_metrics(arrays, metrics, share), timeout, config)[0]

@@ -2,26 +2,35 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid, PrivacySpent
 from flwr.serverapp.strategy import Result, Strategy
 
 from fl_dpftrl import checks
+from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.strategies.config import run_config as config
+from fl_dpftrl.strategies.config.arguments import USE_SCORE
 from fl_dpftrl.strategies.rehearsal import procedure
 from fl_dpftrl.strategies.rehearsal.report import Rehearsal
-from fl_dpftrl.strategies.run.collector import Tally
+from fl_dpftrl.strategies.run.collector import Collection, Config, Question, Reply, Tally
 from fl_dpftrl.strategies.run.operator_log import log
+from fl_dpftrl.strategies.run.questions import Call, Query
 from fl_dpftrl.strategies.run.run import Run
-from fl_dpftrl.strategies.run.state import TrainingState
+from fl_dpftrl.strategies.run.state import TrainingState, config_for
+from fl_dpftrl.strategies.selection.history import Nodes
 from fl_dpftrl.strategies.transport.client_metrics import MetricMeans, evaluators
+from fl_dpftrl.strategies.transport.courier import Courier, DirectCourier
 from fl_dpftrl.strategies.transport.ending import end_the_app
 from fl_dpftrl.strategies.transport.exchange import exchange
-from fl_dpftrl.strategies.transport.messages import Batch, connected_nodes, metrics_of
+from fl_dpftrl.strategies.transport.messages import Batch, Envelope, metrics_of
+
+T = TypeVar("T")
+_TIMEOUT = 3600.0
 
 
 class MessageStrategy(Strategy):
@@ -32,10 +41,14 @@ class MessageStrategy(Strategy):
         run: Run,
         inspector: Callable[[TrainingState], procedure.Inspector],
         records: tuple[str, str],
+        courier: Courier | None = None,
     ) -> None:
         self._run, self._inspector, self._only_rehearse = run, inspector, False
         self.arrayrecord_key, self.configrecord_key = records
-        self._training: Batch | None = None
+        self._courier = courier or DirectCourier(run.selection.secret)
+        self._timeout: float | None = _TIMEOUT
+        self._stand_in: dict[str, Any] = {}
+        self._training: tuple[Batch, Grid, Envelope] | None = None
         self._evaluation: Batch | None = None
 
     @classmethod
@@ -70,11 +83,11 @@ class MessageStrategy(Strategy):
         return None if model is None else ArrayRecord(model)
 
     def privacy_spent(self) -> PrivacySpent:
-        """ε and δ of the rounds released so far."""
+        """ε and δ of the rounds and the answers released so far."""
         released = self._run.order.released
         plan, rounds = released.plan, released.rounds
         accountant = "pld" if plan.rule.secret else "gaussian-dp"
-        return PrivacySpent(plan.epsilon_after(rounds), plan.delta, rounds, accountant)
+        return PrivacySpent(released.epsilon, plan.delta, rounds, accountant)
 
     def statement(self) -> dict[str, Any]:
         """The plan's privacy statement as JSON, with what this strategy's arguments add to it."""
@@ -85,7 +98,7 @@ class MessageStrategy(Strategy):
         return vars(self)
 
     def summary(self) -> None:
-        """Log the privacy statement."""
+        """Log the head of the privacy statement."""
         self._run.log.statement(self.statement())
 
     def configure_train(
@@ -94,10 +107,15 @@ class MessageStrategy(Strategy):
         """Open `next_round`, and return the messages for its cohort."""
         self._training = None
         self._stop_at_a_rehearsal(grid, arrays, 600, config)
-        opened = self._run.open(server_round, arrays, lambda: connected_nodes(grid))
-        content = self._content(opened.state.model, {**config, **opened.collection.config})
-        self._training = Batch(server_round, content, opened.cohort.node_ids, MessageType.TRAIN)
-        return list(self._training.messages)
+
+        def connected(state: TrainingState) -> Nodes:
+            return self._courier.connected(grid, state, self._envelope(state, config))
+
+        opened = self._run.open(server_round, arrays, config, connected)
+        envelope, request = self._envelope(opened.state, config), opened.collection
+        batch = replace(envelope, config={}).batch(server_round, request.config, request.node_ids)
+        self._training = batch, grid, envelope
+        return list(batch.messages)
 
     def send_and_receive(
         self, grid: Grid, messages: Iterable[Message], *, timeout: float | None = None
@@ -107,7 +125,7 @@ class MessageStrategy(Strategy):
         Each reply then counts or not on its own timing. Pass the result straight to
         `aggregate_train`, which reads the replies one at a time.
         """
-        return exchange(grid, messages, timeout, secret_cohort=self._run.selection.secret)
+        return self._courier.deliver(grid, messages, self._training and self._training[0], timeout)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -118,8 +136,10 @@ class MessageStrategy(Strategy):
         uncovered, tally = MetricMeans(), Tally()
         if self._run.settings.release_client_metrics:
             tally.on_usable = lambda _, metrics: uncovered.add(metrics)
-        state = self._run.finish(server_round, self._training.first_replies(replies), tally)
+        batch, grid, envelope = self._training
+        state = self._run.finish(server_round, batch.first_replies(replies), tally)
         self._training = None
+        self._farewell(grid, state, envelope)
         return ArrayRecord(state.model), _record(
             uncovered.means() | state.metrics.get(server_round, {})
         )
@@ -150,7 +170,7 @@ class MessageStrategy(Strategy):
         grid: Grid,
         initial_arrays: ArrayRecord,
         num_rounds: int | None = None,
-        timeout: float = 3600,
+        timeout: float = _TIMEOUT,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
@@ -168,7 +188,7 @@ class MessageStrategy(Strategy):
         train_config = train_config or ConfigRecord()
         evaluate_config = evaluate_config or ConfigRecord()
 
-        state = self._run.begin(initial_arrays)
+        state, self._timeout = self._run.begin(initial_arrays), timeout
         try:
             self.summary()
             log.info("%d of %d rounds are done.", state.round, state.plan.rounds)
@@ -188,6 +208,11 @@ class MessageStrategy(Strategy):
                     result.evaluate_metrics_serverapp[t] = metrics
                     log.info("Central evaluation after round %d: %s", t, metrics)
 
+            self._farewell(grid, state, self._envelope(state, train_config))
+            if not (evaluate_fn or state.plan.holdout or self._run.settings.fraction_evaluate):
+                log.info(
+                    "Nodes' evaluate handlers are not asked, and no score is shown. %s", USE_SCORE
+                )
             evaluate_centrally(state.round)
             for t in range(state.round + 1, last + 1):
                 sent = self.configure_train(t, result.arrays, train_config, grid)
@@ -220,8 +245,11 @@ class MessageStrategy(Strategy):
         """
         _check_start("arrays", arrays, timeout)
         state = TrainingState.initial(self._run.plan, self._run.settings, arrays)
+        state.notes = {**state.notes, **self._stand_in, **self._run.order.released.notes}
         inspector = self._inspector(state)
-        content = self._content(state.model, {**(train_config or {}), **inspector.config})
+        content = self._content(
+            state.model, config_for(state, train_config or {}) | inspector.config
+        )
         count = inspector.nodes if nodes is None else checks.whole("nodes", nodes)
         return procedure.rehearse(grid, content, inspector, state, self._run, count, timeout)
 
@@ -236,15 +264,62 @@ class MessageStrategy(Strategy):
             log.info("%s\nThe app ends here. Set dpftrl.rehearse to false to train.", report)
             end_the_app()
 
+    def _ask(self, grid: Grid, query: Query[T], timeout: float | None, config: Config | None) -> T:
+        """One call of `describe` or `score`."""
+        _check_timeout(timeout)
+        if self._only_rehearse:
+            result = query.unanswered(self._run.plan)
+            self._stand_in = {"calls": [{"kind": query.kind, "result": query.keep(result)}]}
+            log.warning(
+                "This is a rehearsal, so these %s are made up, and cost nothing.", query.kind
+            )
+            return result
+        names = [self.arrayrecord_key, *(f"arrays-{n}" for n in range(1, len(query.models)))]
+        models, config = dict(zip(names, query.models, strict=False)), config or {}
+
+        def envelope(state: TrainingState, question: Question | None) -> Envelope:
+            return Envelope(
+                models, config_for(state, config), timeout, question, self.configrecord_key
+            )
+
+        def connected(state: TrainingState, question: Question) -> Nodes:
+            return self._courier.connected(grid, state, envelope(state, question))
+
+        def send(question: Question, request: Collection) -> Iterator[Reply]:
+            bare = Envelope(models, {}, timeout, question, self.configrecord_key)
+            batch = bare.batch(self.next_round - 1, request.config, request.node_ids)
+            return batch.first_replies(self._courier.deliver(grid, batch.messages, batch, timeout))
+
+        self._training, call = None, Call(self._run, query, config)
+        with self._run.order.between_rounds() as state:
+            result = call.make(state, connected, send)
+            self._farewell(grid, state, envelope(state, Question(query.kind, 0, 0.0, Vector(()))))
+        return result
+
+    def _farewell(self, grid: Grid, state: TrainingState, envelope: Envelope) -> None:
+        if told := self._courier.farewell(grid, state, envelope):
+            with self._run.order.between_rounds():
+                self._run.order.note(told=told)
+
+    def _envelope(self, state: TrainingState, config: Config) -> Envelope:
+        model = {self.arrayrecord_key: ArrayRecord({**state.model})}
+        return Envelope(
+            model, config_for(state, config), self._timeout, None, self.configrecord_key
+        )
+
     def _content(self, arrays: Mapping[str, Any], config: dict[str, Any]) -> RecordDict:
         content = RecordDict({self.arrayrecord_key: ArrayRecord({**arrays})})
         content[self.configrecord_key] = ConfigRecord(config)
         return content
 
 
-def _check_start(name: str, arrays: object, timeout: float | None) -> None:
+def _check_timeout(timeout: float | None) -> None:
     if timeout is not None and timeout != math.inf:
         checks.real("timeout", timeout, at_least=0)
+
+
+def _check_start(name: str, arrays: object, timeout: float | None) -> None:
+    _check_timeout(timeout)
     if not isinstance(arrays, ArrayRecord):
         raise ValueError(f"{name} must be an ArrayRecord, not {type(arrays)}.")
 

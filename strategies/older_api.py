@@ -46,6 +46,8 @@ class OlderStrategy(Strategy):
 
     def __init__(self, run: Run, given: Mapping[str, Any]) -> None:
         self._run, initial_parameters = run, given["initial_parameters"]
+        if run.plan.holdout:
+            raise ValueError("A plan with a holdout needs DPFTRL, since only that has score.")
         if not isinstance(initial_parameters, Parameters):
             raise ValueError(
                 "initial_parameters must be Parameters from ndarrays_to_parameters, and is a "
@@ -128,21 +130,19 @@ class OlderStrategy(Strategy):
     ) -> tuple[Round, Instructions]:
         proxies: dict[int, ClientProxy] = {}
 
-        def connected() -> Nodes:
+        def connected(_: TrainingState) -> Nodes:
             nonlocal proxies
             proxies = _proxies(client_manager)
             return identities_of(proxies)
 
         try:
-            opened = self._run.open(server_round, model_of(parameters), connected)
             config = self._fit_config(server_round)
+            opened = self._run.open(server_round, model_of(parameters), config, connected)
         except BaseException:
             self._run.order.detach()  # This ends Flower's loop, which gives no other notice.
             raise
         self._asked = set(opened.cohort.node_ids)
-        instruction = FitIns(
-            parameters_of(opened.state.model), {**config, **opened.collection.config}
-        )
+        instruction = FitIns(parameters_of(opened.state.model), dict(opened.collection.config))
         return opened, [(proxies[node_id], instruction) for node_id in opened.cohort.node_ids]
 
     def _published(self, state: TrainingState, reports: Reports) -> tuple[Parameters, Metrics]:

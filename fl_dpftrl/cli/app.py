@@ -11,6 +11,7 @@ from fl_dpftrl.cli.audit import audit
 from fl_dpftrl.cli.compare import compare
 from fl_dpftrl.cli.export import export
 from fl_dpftrl.cli.plan import plan
+from fl_dpftrl.cli.silo import silo
 from fl_dpftrl.cli.simulate import simulate
 from fl_dpftrl.cli.status import status
 from fl_dpftrl.cli.study import study
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 for command in (plan, simulate, compare, study, total, status, export, audit, theory):
     app.command()(command)
+app.add_typer(silo, name="silo")
 
 _SIMULATION_EXTRA = {
     "jinja2",

@@ -15,7 +15,7 @@ def export(
     out: Annotated[Path, typer.Option(help="The file to write, such as model.npz.")],
     json: Json = False,
 ) -> None:
-    """Write a run's last released model, with its statement beside it, even while it goes on."""
+    """Write a run's last released model, with its statement, statistics and model card."""
     from fl_dpftrl.strategies.storage.public import export_model
 
     report, beside = export_model(folder, out)
@@ -25,5 +25,6 @@ def export(
     print_lines(
         f"Wrote the model after round {report['rounds_done']:,} of {report['rounds']:,} to {out}",
         spent(report),
-        f"Wrote its privacy statement to {beside}",
+        f"Wrote its privacy statement to {beside[0]}",
+        f"Also wrote {', '.join(map(str, beside[1:]))}",
     )

@@ -66,6 +66,7 @@ def plan(
     """Compare the mechanisms for a run, and print the privacy statement of the chosen one."""
     from fl_dpftrl import make_plan
     from fl_dpftrl.mechanisms import MECHANISMS
+    from fl_dpftrl.questions.forecast import forecast
 
     sizes = plan_sizing.parse_sizes(population or [], cohort or [], online_share)
     if save is not None and len(sizes) > 1:
@@ -114,10 +115,17 @@ def plan(
     rows = [_row(name, each, parameters) for name, each in plans.items()]
     sized, missing, warnings = plan_sizing.compare(chosen, sizes, parameters, make_for)
     unavailable |= missing
+    foreseen = forecast(
+        statistics_mu=chosen._statistics_mu,
+        scores_mu=chosen._scores_mu,
+        population=chosen.population or 0,
+        holdout=chosen.holdout,
+        unit=chosen.unit,
+    )
 
     if as_json:
         tables = {"mechanisms": rows, "sizing": sized, "unavailable": unavailable}
-        print_json({**chosen.statement(), **tables, "warnings": warnings})
+        print_json({**chosen.statement(), **tables, "warnings": warnings, "forecast": foreseen})
         return
     _print_rows(rows, chosen.mechanism)
     if options["window"] or options["momentum"] or options["learning_rates"]:
@@ -129,6 +137,8 @@ def plan(
         print_text(f"Not listed: {name}. {reason}")
     for warning in warnings:
         print_text(f"Warning: {warning}")
+    for subject, text in foreseen.items():
+        print_text(f"{subject}: {text}.")
     print(f"\n{chosen}")
 
 

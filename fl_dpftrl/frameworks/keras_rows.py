@@ -16,7 +16,7 @@ from keras.src.losses import LossFunctionWrapper
 
 from fl_dpftrl.aggregation.randomness import derive, keystream
 from fl_dpftrl.frameworks.keras_checks import indices_in_range, refuse_hidden, refuse_state
-from fl_dpftrl.silos.findings import log
+from fl_dpftrl.silos.own_log import log
 from fl_dpftrl.silos.parts import Dense, Outer, Part
 from fl_dpftrl.silos.slots import Call
 

@@ -28,7 +28,8 @@ class Units:
 
     @classmethod
     def of_updates(cls, norms: ArrayLike, metrics: Sequence[Mapping[str, object]] = ()) -> "Units":
-        return cls(np.ones(np.size(norms)), np.asarray(norms, np.float64), metrics)
+        count = np.size(norms)
+        return cls(np.ones(count), np.asarray(norms, np.float64), metrics or [{}] * count)
 
 
 @dataclass

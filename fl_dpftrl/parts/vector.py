@@ -5,6 +5,8 @@ row, times √(its share). The shares add up to 1, so the vector's norm is at mo
 assumes. A missing reply is the zero vector.
 """
 
+import hashlib
+import json
 import math
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, Self, TypeVar
@@ -62,6 +64,10 @@ class Vector(Generic[P]):
     def as_json(self) -> list[Any]:
         parts: Any = self.parts
         return [[type(part).__name__, asdict(part)] for part in parts]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.as_json()).encode()).hexdigest()
 
     @classmethod
     def of_json(cls, parts: list[Any]) -> Self:

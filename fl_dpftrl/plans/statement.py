@@ -15,9 +15,7 @@ TRUSTED_SERVER = {
 """Whom a plan trusts, unless a strategy's collector says otherwise."""
 
 
-def format_statement(statement: Mapping[str, Any]) -> str:
-    """The text of a `Plan.statement()`. Privacy figures are rounded up."""
-    s = statement
+def format_guarantee(s: Mapping[str, Any]) -> str:
     guarantee = f"ε = {format_up(s['epsilon'])} at δ = {s['delta']!r}"
     if s["epsilon"] is None:
         guarantee += ": there is NO privacy guarantee"
@@ -28,9 +26,15 @@ def format_statement(statement: Mapping[str, Any]) -> str:
         guarantee += (
             f" (Gaussian DP with μ = {format_up(s['mu'])}, zCDP with ρ = {format_up(s['rho'])})"
         )
+    return guarantee
+
+
+def format_statement(statement: Mapping[str, Any]) -> str:
+    """The text of a `Plan.statement()`. Privacy figures are rounded up."""
+    s = statement
     kind = "exact" if s["sensitivity_is_exact"] else "an upper bound: the true ε may be lower"
     rows = {
-        "Guarantee": guarantee,
+        "Guarantee": format_guarantee(s),
         "Unit": s["unit"],
         "Adjacency": s["adjacency"],
         "Rounds": f"{s['rounds']:,}",

@@ -1,9 +1,9 @@
 """What runs in a silo's ClientApp.
 
-To review the guarantee, read `answering`, then `choosing`, `slots`, `summing` with `parts`, and
-`protocol`.
+To review the guarantee, read `answering` and `records`, then `choosing`, `slots` and `summing`. For
+a server that is not trusted, go on with `consortium.member`.
 """
 
-from fl_dpftrl.silos.answering import answer
+from fl_dpftrl.silos.answering import answer, statistics
 
-__all__ = ["answer"]
+__all__ = ["answer", "statistics"]

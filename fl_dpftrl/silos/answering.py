@@ -1,18 +1,22 @@
-"""A silo's round, in order: check the request, draw people, sum their clipped gradients, reply."""
+"""What a silo's handlers call. It checks the request, charges it, and only then reads a record."""
 
-from collections.abc import Collection, Mapping
+import json
+import math
+import os
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 from flwr.app import Message
-from numpy.typing import NDArray
 
-from fl_dpftrl import checks
-from fl_dpftrl.aggregation.randomness import derive, new_key
-from fl_dpftrl.silos import choosing, protocol
-from fl_dpftrl.silos.findings import log_failures, rehearse
-from fl_dpftrl.silos.sources import Gradients, source_of
-from fl_dpftrl.silos.summing import GradientSum
+from fl_dpftrl.questions.statistics import Statistics
+from fl_dpftrl.silos import protocol
+from fl_dpftrl.silos.consortium import member
+from fl_dpftrl.silos.folder.book import Book
+from fl_dpftrl.silos.own_log import log
+from fl_dpftrl.silos.predicting import Predictions
+from fl_dpftrl.silos.records import Records, Task
+from fl_dpftrl.silos.sources import Gradients
 
 MAX_ROWS = 64
 
@@ -21,32 +25,43 @@ def answer(
     message: Message,
     *,
     ids: Collection[Any],
-    gradients: Gradients,
+    gradients: Gradients | None = None,
+    table: Any = None,
+    predictions: Predictions | None = None,
+    folder: str | os.PathLike[str] | None = None,
     max_epsilon: float | None = None,
     max_rows: int = MAX_ROWS,
     seed: int | None = None,
 ) -> Message:
-    """Reply to a training message of `SiloDPFTRL` with a sum of people's clipped gradients.
+    """Reply to a message of `SiloDPFTRL` with a sum over people, each of whom counts once.
 
-    Return the reply as it is. Nothing is kept between calls, so the table may change between
+    Return the reply as it is. No record is kept between calls, so the table may change between
     rounds. A person whose gradient fails or is not finite counts as zero, and is logged.
 
     Parameters
     ----------
     message : Message
-        What the ClientApp's train function was given.
+        What the ClientApp's train, query or evaluate function was given.
     ids : list, array or Series
         One permanent string or integer for each row, never the row's position. Rows with equal ids
         are one person, whose gradient is their mean. A row without such an id is left out, and so
         is an integer of 2**53 or more. Read ids as strings, in pandas with `dtype=str`. A `range`
-        or a `RangeIndex` is refused if the plan has several groups.
+        or a `RangeIndex` is refused if the plan has several groups or a holdout.
     gradients : adapter or function
         From `fl_dpftrl.frameworks`, or a function `(arrays, rows)`. That takes a dict of NumPy
         arrays and an array of row numbers, and returns a dict with the same keys and one leading
         axis more, for the rows. A row's gradient must depend on that row and the arrays alone.
         The row numbers come in any order, and some are repeated to fill a call.
+    table : DataFrame or dict of columns
+        For `describe`, in the query function.
+    predictions : adapter or function
+        For `score`, in the evaluate function. From `fl_dpftrl.frameworks`, or a function
+        `(arrays, rows)` that returns the predicted and the observed values of those rows.
+    folder : path, optional
+        The silo's own folder, from `fl-dpftrl silo init`. Each run is charged to the budget there.
+        If the folder has joined a consortium, the silo adds noise, and does not trust the server.
     max_epsilon : float, optional
-        Refuse a plan with a larger ε. This guards against mistakes, not against a lying server.
+        Refuse a plan with a larger ε. It holds for each run by itself. `folder` keeps a total.
     max_rows : int
         The most rows of one person that a round uses. They are picked at random.
     seed : int, optional
@@ -67,39 +82,59 @@ def answer(
     ... def train(message, context):
     ...     return answer(message, ids=patients, gradients=gradients, max_epsilon=3.0)
     """
+    records = Records(ids, gradients, table, predictions, max_epsilon, max_rows, seed)
+    of_a_consortium = protocol.CONSORTIUM in protocol.config_of(message)
+    if folder is None:
+        if of_a_consortium:
+            raise ValueError("A consortium's silo must call answer(message, ..., folder=...).")
+        return _trusting(message, records, None)
+    with Book.held(Path(folder).expanduser()) as book:
+        try:
+            if of_a_consortium:
+                return member.reply_to(message, book, records)
+            return _trusting(message, records, book)
+        except ValueError as error:
+            log.warning("Silo %r refuses: %s", book.name, ascii(str(error))[1:-1])
+            raise ValueError(f"Silo {book.name!r} refuses: {error}") from None
+
+
+def statistics(message: Message) -> Statistics:
+    """What the run's last call of `describe` found. Its `encode` turns a table into features."""
+    text = protocol.config_of(message).get(protocol.STATISTICS)
+    if not isinstance(text, str):
+        raise ValueError("The message has no statistics. Call strategy.describe before this step.")
+    return Statistics.of_json(json.loads(text))
+
+
+def _trusting(message: Message, records: Records, book: Book | None) -> Message:
+    """The sum goes to the server without noise."""
+    if book and book.consortium:
+        raise ValueError(
+            "it has joined a consortium, and sends no sum without noise. Give SiloDPFTRL the "
+            "consortium's file."
+        )
     request = protocol.Request.of(message)
-    checks.whole("max_rows", max_rows)
-    if max_epsilon is not None:
-        limit = checks.real("max_epsilon", max_epsilon, above=0)
-        if not request.epsilon <= limit:
-            raise ValueError(
-                f"The server's plan has epsilon {request.epsilon}, and this silo accepts at most "
-                f"{limit:g}. Lower the plan's epsilon, or raise the silo's max_epsilon."
-            )
-    arrays = {key: x.numpy() for key, x in message.content.array_records["arrays"].items()}
+    records.check_epsilon(request.epsilon)
+    records.check(task := Task.of(message, request))
+    if book:
+        records.check_keys(task)
+        _charge(book, request, message.metadata.run_id)
     if request.rehearsal:
-        return protocol.write_rehearsal(message, rehearse(request, arrays, ids, gradients))
-    total = silo_sum(request, arrays, ids, gradients, max_rows, seed)
-    return protocol.write_sum(message, total, seeded=seed is not None)
+        return protocol.write_rehearsal(message, records.rehearse(task))
+    return protocol.write_sum(message, records.total(task), seeded=records.seed is not None)
 
 
-def silo_sum(
-    request: protocol.Request,
-    arrays: Mapping[str, NDArray[Any]],
-    ids: Collection[Any],
-    gradients: Gradients,
-    max_rows: int = MAX_ROWS,
-    seed: int | None = None,
-) -> NDArray[np.float64]:
-    """The flat sum of the drawn people's clipped gradients. It has no noise."""
-    if seed is not None:
-        seed = checks.whole("seed", seed, at_least=0)
-    key = new_key(seed, "silo", request.server_round)
-    table = choosing.Table.of(ids, request.groups)
-    total = GradientSum(request, arrays)
-    with source_of(gradients, arrays, request, len(ids), derive(key, "model")) as source:
-        drawn, secrets = choosing.draw(table, request, derive(key, "coins"))
-        for people in choosing.rows_of(table, drawn, secrets, max_rows, derive(key, "rows")):
-            total.add(source, people)
-    log_failures(table, total)
-    return total.flat()
+def _charge(book: Book, request: protocol.Request, flower_run: int) -> None:
+    """The server is taken at its word on what the run costs."""
+    protocol.check_run(request.run)
+    if request.seeded or request.epsilon == math.inf:
+        raise ValueError("the server's run has a seed or no noise, so no ε holds for it.")
+    cost = {"epsilon": request.epsilon, "delta": request.delta}
+    if charged := book.runs.get(request.run):
+        if charged["closed"] or not cost.items() <= charged.items():
+            raise ValueError("this run is closed, or was charged for another plan.")
+    elif request.rehearsal:
+        book.check_room(**cost)
+    else:
+        who = {"asker": request.asker[:100], "flower_run": flower_run}
+        book.charge(request.run, {**cost, **who, "server_is_trusted": True}, None)

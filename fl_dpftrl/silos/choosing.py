@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_dpftrl.aggregation.randomness import derive, sample
-from fl_dpftrl.rules.turns import Turns, spelled
+from fl_dpftrl.rules.turns import Holdout, Turns, spelled
 from fl_dpftrl.silos.protocol import Request
 
 Rows: TypeAlias = NDArray[np.int64]
@@ -19,6 +19,21 @@ Rows: TypeAlias = NDArray[np.int64]
 # One missing id makes pandas turn a column of integers into floats, which are exact below this.
 # A larger number is therefore no id in either type, or that one record would remove the others.
 _EXACT = 2**53
+
+
+def check_ids(ids: Collection[Any], grouped: bool) -> None:
+    """Refuse what is wrong whatever the ids are. `grouped` is whether the plan hashes them."""
+    listed = isinstance(ids, Collection) and not isinstance(ids, str | bytes | Set | Mapping)
+    if not listed or getattr(ids, "ndim", 1) != 1:
+        raise ValueError("ids must be a list, array or Series with one id for each row.")
+    if grouped and (isinstance(ids, range) or type(ids).__name__ == "RangeIndex"):
+        raise ValueError(
+            f"ids is a {type(ids).__name__}, which gives the rows' positions. This plan puts "
+            "people in groups by their id, so removing one row would move everyone after it "
+            "to another, and break the guarantee. Give a column of permanent ids. If "
+            "there is none, number the rows once, as with table['id'] = range(len(table)), "
+            "save the table with that column, and give ids=table['id'] from then on."
+        )
 
 
 @dataclass(frozen=True)
@@ -31,18 +46,8 @@ class Table:
     rows_without_id: int
 
     @classmethod
-    def of(cls, ids: Collection[Any], groups: int) -> Self:
-        listed = isinstance(ids, Collection) and not isinstance(ids, str | bytes | Set | Mapping)
-        if not listed or getattr(ids, "ndim", 1) != 1:
-            raise ValueError("ids must be a list, array or Series with one id for each row.")
-        if groups > 1 and (isinstance(ids, range) or type(ids).__name__ == "RangeIndex"):
-            raise ValueError(
-                f"ids is a {type(ids).__name__}, which gives the rows' positions. This plan puts "
-                "people in groups by their id, so removing one row would move everyone after it "
-                "to other rounds, and break the guarantee. Give a column of permanent ids. If "
-                "there is none, number the rows once, as with table['id'] = range(len(table)), "
-                "save the table with that column, and give ids=table['id'] from then on."
-            )
+    def of(cls, ids: Collection[Any], grouped: bool) -> Self:
+        check_ids(ids, grouped)
         names: list[Any] = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         kinds = set(map(type, names))
         if not (kinds == {str} or (kinds == {int} and max(map(abs, names)) < _EXACT)):
@@ -68,13 +73,19 @@ def draw(table: Table, request: Request, key: bytes) -> tuple[Rows, Rows]:
     """The people whose group has this round and whose own coin comes up, and a secret of each.
 
     Both come from `key` and the person's id alone, so that they are the same whoever else is in the
-    table. `key` must be secret, and new in each attempt.
+    table. `key` must be secret, and new in each attempt. Scores take all who are held out.
     """
-    turns = Turns(request.groups, request.probability)
+    scoring = request.kind == "scores"
+    turns = Turns(1, 1.0) if scoring else Turns(request.groups, request.probability)
     people, everyone = table.people, len(table.people) == len(table.ids)
     ids = table.ids if everyone else [table.ids[person] for person in people.tolist()]
     if turns.groups > 1:
         members = turns.members(request.server_round, ids, request.group_key)
+        people, ids = people[members], [ids[member] for member in members.tolist()]
+    if request.holdout or scoring:
+        members = np.flatnonzero(
+            Holdout(request.holdout, request.holdout_key).holds(ids) == scoring
+        )
         people, ids = people[members], [ids[member] for member in members.tolist()]
     # BLAKE2 after a secret prefix is a keyed hash, and four times as quick as an HMAC.
     hashes = b"".join([hashlib.blake2s(key + name).digest() for name in spelled(ids)])

@@ -10,18 +10,13 @@ import numpy as np
 
 from fl_dpftrl.aggregation.randomness import keystream, new_key, sample
 from fl_dpftrl.silos.choosing import People, Table
+from fl_dpftrl.silos.own_log import NOT_COVERED, log
 from fl_dpftrl.silos.parts import on_host, only
 from fl_dpftrl.silos.protocol import Rehearsal, Request
 from fl_dpftrl.silos.slots import Call
 from fl_dpftrl.silos.sources import Adapter, Arrays, Gradients, Source, source_of
 from fl_dpftrl.silos.summing import GradientSum
-from fl_dpftrl.spelling import printable_record
 
-# A child of Flower's logger, so that these lines reach the SuperNode's log.
-log = logging.getLogger("flwr.dpftrl.silo")
-log.addFilter(printable_record)
-
-_NOT_COVERED = "[not covered by ε]"
 _NO_ID = (
     "rows have no string or integer as their id, and are left out. An integer must be below 2**53, "
     "so read ids as strings, in pandas with dtype=str"
@@ -44,25 +39,25 @@ _REPEATED = 1e-3
 
 def log_failures(table: Table, total: GradientSum) -> None:
     if table.rows_without_id:
-        log.warning("%s %d of %d %s.", _NOT_COVERED, table.rows_without_id, len(table.ids), _NO_ID)
+        log.warning("%s %d of %d %s.", NOT_COVERED, table.rows_without_id, len(table.ids), _NO_ID)
     if total.first_failure:
         everyone = total.failed == total.people
         log.log(
             logging.ERROR if everyone else logging.WARNING,
             "%s %d of %d people count as zero%s. For the first, %s.\n%s",
-            *(_NOT_COVERED, total.failed, total.people),
+            *(NOT_COVERED, total.failed, total.people),
             ", so this silo adds nothing to the round" if everyone else "",
             *total.first_failure,
         )
     elif total.first_retry:
-        log.warning("%s %s\n%s", _NOT_COVERED, _SLOW, total.first_retry)
+        log.warning("%s %s\n%s", NOT_COVERED, _SLOW, total.first_retry)
 
 
 def rehearse(
     request: Request, arrays: Arrays, ids: Collection[Any], gradients: Gradients
 ) -> Rehearsal:
     """Try one row each of a few people, whatever their group, and drop the sum."""
-    table, total = Table.of(ids, request.groups), GradientSum(request, arrays)
+    table, total = Table.of(ids, request.grouped), GradientSum(request, arrays)
     count = len(table.people)
     rows = table.people[sample(new_key(None), count, min(count, _REHEARSED_PEOPLE))]
     tags = (keystream(new_key(None), len(rows)) >> 2).astype(np.int64)
@@ -128,7 +123,7 @@ def _dependence(
     try:
         alone, _, again = last(own), last(other), last(own)
     except Exception as error:
-        log.exception("%s gradients failed for a single row.", _NOT_COVERED)
+        log.exception("%s gradients failed for a single row.", NOT_COVERED)
         kind = type(error).__name__
         return [f"gradients raised {kind} for a single row, and must accept one."], []
     if repeatable and differ(alone, again, _REPEATED):

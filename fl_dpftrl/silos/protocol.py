@@ -7,8 +7,9 @@ equal one already. No two sealed replies share an object, so no silo can test a 
 
 import json
 import math
-from dataclasses import astuple, dataclass, fields
-from typing import Any, Self
+import re
+from dataclasses import astuple, dataclass
+from typing import Any, Self, TypeVar, get_args
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
@@ -17,14 +18,23 @@ from numpy.typing import NDArray
 from fl_dpftrl import checks
 from fl_dpftrl.silos.sealing import Opener, seal
 
+T = TypeVar("T")
+
 MARK = "dpftrl-silo"
 VERSION = 2
+CONSORTIUM, STATISTICS = f"{MARK}.consortium", f"{MARK}.statistics"
+KINDS = ("round", "statistics", "scores")
 # In this range, no square of a clipped value or of a sum leaves float64.
 LEAST_NORM, LARGEST_NORM = 1e-100, 1e100
 
 
 class UnusableSumError(ValueError):
     """The silo counts as zero. The text may quote it."""
+
+
+def check_run(run: str) -> None:
+    if not re.fullmatch("[0-9a-f]{32}", run):
+        raise ValueError("A run's id must be 32 hexadecimal digits.")
 
 
 def most_units(cohort: int) -> int:
@@ -34,11 +44,12 @@ def most_units(cohort: int) -> int:
 
 @dataclass(frozen=True)
 class Request:
-    """One round's question. Every silo gets the same, so it holds nothing secret.
+    """What a round or a question asks. Every silo gets the same, so it holds nothing secret.
 
     `groups` and `probability` are the plan's `Turns`. `keys` name the trained arrays, in the order
     of the flat sum. `expected_units` is the plan's cohort over the number of silos, and `reply_key`
     is the public key to seal the reply to. A rehearsal asks for a `Rehearsal` in place of the sum.
+    `vector` holds the parts as JSON. `run`, `asker` and `seeded` are for a silo's own budget.
     """
 
     server_round: int
@@ -53,38 +64,69 @@ class Request:
     expected_units: int
     reply_key: bytes
     rehearsal: bool = False
+    kind: str = "round"
+    vector: str = "[]"
+    task: str = ""
+    holdout: float = 0.0
+    holdout_key: bytes = b""
+    run: str = ""
+    asker: str = ""
+    seeded: bool = False
 
     def __post_init__(self) -> None:
         checks.whole("server_round", self.server_round)
         checks.real("clipping_norm", self.clipping_norm, at_least=LEAST_NORM, at_most=LARGEST_NORM)
         checks.whole("most_units", self.most_units)
         checks.whole("expected_units", self.expected_units)
-        if not self.keys or len(set(self.keys)) != len(self.keys):
+        checks.real("holdout", self.holdout, at_least=0, below=1)
+        is_round = checks.choice("kind", self.kind, KINDS) == "round"
+        if bool(self.keys) != is_round or len(set(self.keys)) != len(self.keys):
             raise ValueError("A request must name each trained array once.")
 
     @property
-    def radius(self) -> float:
-        """The norm that no honest silo's sum exceeds."""
-        return self.most_units * self.clipping_norm
+    def grouped(self) -> bool:
+        return self.groups > 1 or self.holdout > 0
 
     def entries(self) -> dict[str, Any]:
-        """What goes into the message's `config`, after the user's own entries."""
-        values = vars(self) | {"keys": list(self.keys)}
-        return {MARK: VERSION} | {_entry(name): value for name, value in values.items()}
+        return entries_of(self)
 
     @classmethod
     def of(cls, message: Message) -> Self:
-        config = message.content.config_records.get("config", ConfigRecord())
-        if MARK not in config:
-            raise ValueError(
-                "This message does not come from SiloDPFTRL, so the silo does not answer it: "
-                "the sum has no noise yet, and another strategy would release it as it is."
+        return read_entries(cls, message)
+
+
+def entries_of(request: object) -> dict[str, Any]:
+    """What goes into the message's `config`, after the user's own entries."""
+    values = {name: list(x) if isinstance(x, tuple) else x for name, x in vars(request).items()}
+    return {MARK: VERSION} | {_entry(name): value for name, value in values.items()}
+
+
+def config_of(message: Message) -> ConfigRecord:
+    config = message.content.get("config")
+    if not isinstance(config, ConfigRecord) or MARK not in config:
+        raise ValueError(
+            "This message does not come from SiloDPFTRL, so the silo does not answer it: "
+            "the sum has no noise yet, and another strategy would release it as it is."
+        )
+    if config[MARK] != VERSION:
+        raise ValueError(_other_version("server", config[MARK]))
+    return config
+
+
+def read_entries(kind: type[T], message: Message) -> T:
+    config, values = config_of(message), dict[str, Any]()
+    for name, wanted in kind.__annotations__.items():
+        value = config.get(_entry(name))
+        if get_args(wanted) and isinstance(value, list):
+            values[name], fits = tuple(value), all(type(x) is get_args(wanted)[0] for x in value)
+        else:
+            values[name], fits = (
+                value,
+                type(value) is wanted or (type(value), wanted) == (int, float),
             )
-        if config[MARK] != VERSION:
-            raise ValueError(_other_version("server", config[MARK]))
-        values: dict[str, Any] = {f.name: config[_entry(f.name)] for f in fields(cls)}
-        values["keys"] = tuple(values["keys"])
-        return cls(**values)
+        if not fits:
+            raise ValueError(f"The request's {_entry(name)} is missing, or of another type.")
+    return kind(**values)
 
 
 @dataclass(frozen=True)
@@ -109,28 +151,33 @@ def write_sum(message: Message, total: NDArray[np.float64], *, seeded: bool = Fa
     return Message(RecordDict({"arrays": arrays, MARK: record}), reply_to=message)
 
 
-def read_sum(reply: RecordDict, opener: Opener, request: Request, size: int) -> NDArray[np.float64]:
-    """The silo's sum of clipped gradients, finite and within `request.radius`. Add it in float64.
-
-    Raises an UnusableSumError for anything else.
-    """
-    record, arrays = _marked(reply, "sum"), reply.get("arrays")
-    if len(reply) != 2 or not isinstance(arrays, ArrayRecord) or set(arrays) != {"sum"}:
-        raise UnusableSumError("the reply holds more or less than answer() put there")
-    if len(sealed := arrays["sum"].data) != 8 * size:
+def read_sum(reply: RecordDict, opener: Opener, size: int) -> NDArray[np.float64]:
+    """The silo's values, which cannot be changed. Raises an UnusableSumError for anything else."""
+    record, sealed = marked(reply, "sum"), payload(reply, "sum")
+    if len(sealed) != 8 * size:
         raise UnusableSumError(f"the sum has {len(sealed):,} bytes, and needs {8 * size:,}")
-    total = np.frombuffer(_opened(opener, record, sealed), "<f8")
+    return np.frombuffer(_opened(opener, record, sealed), "<f8")
+
+
+def within(values: NDArray[np.float64], radius: float) -> NDArray[np.float64]:
+    """A projection onto a ball moves two sums no further apart, so it costs no privacy."""
     with np.errstate(all="ignore"):
-        norm = math.sqrt(np.einsum("i,i", total, total))
+        norm = math.sqrt(np.einsum("i,i", values, values))
     if not math.isfinite(norm):
         raise UnusableSumError("the sum's norm is not finite")
-    # A projection onto a ball moves two sums no further apart, so it costs no privacy.
-    return total if norm <= request.radius else total * (request.radius / norm)
+    return values if norm <= radius else values * (radius / norm)
+
+
+def payload(reply: RecordDict, name: str) -> bytes:
+    arrays = reply.get("arrays")
+    if len(reply) != 2 or not isinstance(arrays, ArrayRecord) or set(arrays) != {name}:
+        raise UnusableSumError("the reply holds more or less than answer() put there")
+    return arrays[name].data
 
 
 def is_seeded(reply: RecordDict) -> bool:
     """Whether the silo's coins came from a seed, for a reply that `read_sum` has accepted."""
-    return bool(_marked(reply, "sum").get("seeded"))
+    return bool(marked(reply, "sum").get("seeded"))
 
 
 def write_rehearsal(message: Message, found: Rehearsal) -> Message:
@@ -142,7 +189,7 @@ def write_rehearsal(message: Message, found: Rehearsal) -> Message:
 
 def read_rehearsal(reply: RecordDict, opener: Opener) -> Rehearsal:
     """Raises an UnusableSumError if the silo did not use `answer`."""
-    record = _marked(reply, "rehearsal")
+    record = marked(reply, "rehearsal")
     data = _opened(opener, record, record.get("findings"))
     try:
         return Rehearsal(*(tuple(map(str, lines)) for lines in json.loads(data)))
@@ -150,7 +197,7 @@ def read_rehearsal(reply: RecordDict, opener: Opener) -> Rehearsal:
         raise UnusableSumError("the reply is not a whole rehearsal") from None
 
 
-def _marked(reply: RecordDict, kind: str) -> ConfigRecord:
+def marked(reply: RecordDict, kind: str) -> ConfigRecord:
     # Not `content.config_records`, whose cycle keeps a reply until the garbage collector runs.
     record = reply.get(MARK)
     if not isinstance(record, ConfigRecord):

@@ -26,6 +26,7 @@ class GradientSum:
         self._sizes = {key: arrays[key].size for key in request.keys}
         self._longest = request.clipping_norm / (1 + margin(request.most_units))
         self._total: Any = None
+        self._norms = [np.zeros(0)]
         self.people = self.failed = 0
         self.first_failure: tuple[str, str] | None = None
         """Its kind, which quotes no record, and its traceback."""
@@ -47,6 +48,11 @@ class GradientSum:
                 if measured := measured or self._apart(source, some):
                     self._clip_and_add(*measured, places, each)
                 del measured  # Or two calls' gradients would be held at once.
+
+    @property
+    def norms(self) -> NDArray[np.float64]:
+        """Of each mean gradient that was added, before clipping, in clipping norms."""
+        return np.concatenate(self._norms) / self._request.clipping_norm
 
     def flat(self) -> NDArray[np.float64]:
         return np.zeros(sum(self._sizes.values())) if self._total is None else on_host(self._total)
@@ -80,6 +86,7 @@ class GradientSum:
             norms = norms[places]
             for key in parts:
                 parts[key] = only(parts[key], places)
+        self._norms.append(norms / each)
         like = next(x for part in parts.values() for x in vars(part).values())
         xp = library(like)
         if self._total is None:

@@ -1,10 +1,10 @@
 """The server clips each node's update."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 from flwr.app import RecordDict
@@ -15,7 +15,7 @@ from fl_dpftrl.parts.contract import Units
 from fl_dpftrl.parts.vote import was_clipped
 from fl_dpftrl.strategies.model.layout import UnusableReplyError
 from fl_dpftrl.strategies.run.caveats import Caveats
-from fl_dpftrl.strategies.run.collector import Sums, Tally
+from fl_dpftrl.strategies.run.collector import Config, Question, Sums, Tally
 from fl_dpftrl.strategies.run.state import TrainingState
 from fl_dpftrl.strategies.selection.contract import Cohort
 from fl_dpftrl.strategies.transport.messages import arrays_of, metrics_of
@@ -26,24 +26,44 @@ Replies = Iterable[tuple[int | str, RecordDict]]
 @dataclass(frozen=True)
 class ServerClipping:
     caveats: Caveats
+    adds_noise: ClassVar[bool] = True
 
     def working_bytes(self, state: TrainingState) -> int:
         """The sum and the replies that are being added to it."""
         return (4 + (not state.layout.lossless)) * state.weights.nbytes
 
-    def open(self, state: TrainingState, cohort: Cohort) -> "_Collection":
-        return _Collection(state, cohort.most)
+    def open(
+        self, state: TrainingState, cohort: Cohort, config: Config, question: Question | None = None
+    ) -> "_Collection | _Scores":
+        if question:
+            return _Scores(question, {**config, "server-round": state.round}, cohort.node_ids)
+        # Flower's clipping mods read `clipping_norm`.
+        ours = {"server-round": state.round + 1, "clipping_norm": state.clipping_norm}
+        return _Collection(state, cohort.most, {**config, **ours}, cohort.node_ids)
+
+
+@dataclass(frozen=True, repr=False)
+class _Scores:
+    """The server clamps what each held-out node's own evaluate handler reports."""
+
+    question: Question
+    config: Config
+    node_ids: Sequence[int]
+
+    def collect(self, replies: Replies, tally: Tally) -> Sums:
+        total = np.zeros(self.question.vector.size)
+        for _, content in replies:
+            total += self.question.vector.sum_of(Units(np.ones(1), metrics=[metrics_of(content)]))
+            tally.usable += 1
+        return Sums(np.zeros(0), total)
 
 
 @dataclass(frozen=True, repr=False)
 class _Collection:
     state: TrainingState
     most_replies: int
-
-    @property
-    def config(self) -> dict[str, Any]:
-        """Flower's clipping mods read `clipping_norm`."""
-        return {"server-round": self.state.round + 1, "clipping_norm": self.state.clipping_norm}
+    config: Config
+    node_ids: Sequence[int]
 
     def collect(self, replies: Replies, tally: Tally) -> Sums:
         state, limit, vector = self.state, self.state.clipping_norm, self.state.vector

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,16 @@ from fl_dpftrl.parts.metric import metric_ranges
 from fl_dpftrl.parts.vote import AdaptiveClipping
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.silos import protocol
+from fl_dpftrl.silos.consortium.terms import Terms
+from fl_dpftrl.silos.folder.membership import Consortium
+from fl_dpftrl.strategies.collectors.consortium.collector import Shares
+from fl_dpftrl.strategies.collectors.consortium.roll import Roll
+from fl_dpftrl.strategies.collectors.consortium.roster import Roster
 from fl_dpftrl.strategies.collectors.silo_sums import SiloSums
 from fl_dpftrl.strategies.run.collector import Collector
 from fl_dpftrl.strategies.run.run import Run
 from fl_dpftrl.strategies.run.settings import Settings
-from fl_dpftrl.strategies.run.store import NoStore
+from fl_dpftrl.strategies.run.store import NoStore, Store
 from fl_dpftrl.strategies.selection.contract import Selection
 from fl_dpftrl.strategies.selection.counted import CountedNodes
 from fl_dpftrl.strategies.selection.sampled import SampledNodes
@@ -28,6 +34,10 @@ from fl_dpftrl.strategies.storage.checkpoints import Checkpoints
 Arguments = Mapping[str, Any]
 """A constructor's `locals()`, with its catch-all as `unknown`."""
 
+USE_SCORE = (
+    "To score the model on the nodes' own data inside ε, make the plan with holdout=0.2, and call "
+    "strategy.score after training."
+)
 _OTHER_UNIT = {
     "node": 'This plan has unit="record": it protects the people inside each silo, and this '
     "strategy clips whole nodes. Use SiloDPFTRL.",
@@ -43,7 +53,7 @@ _NOT_ARGUMENTS = {
 }
 _BETRAYING_THE_SAMPLE = {
     "release_client_metrics": "metrics without noise can show who was drawn. Use private_metrics",
-    "fraction_evaluate": "metrics without noise can show who was drawn. Use evaluate_fn",
+    "fraction_evaluate": "metrics without noise can show who was drawn. " + USE_SCORE[:-1],
     "min_usable_replies": "stopping for a small draw would reveal its size, and change each node's "
     "chance. Check the app with strategy.rehearse before the run",
 }
@@ -70,23 +80,48 @@ def run_of_nodes(strategy: str, given: Arguments, collector: Collector) -> Run:
                 f"{plan.cohort:,}. The plan alone sets each node's chance, so leave it out."
             )
         selection = SampledNodes(turns, plan.population, least, available, settings.seed)
-    return _run(plan, settings, selection, collector, given["state_dir"])
+    return Run(plan, settings, selection, collector, _store(plan, settings, given["state_dir"]))
 
 
-def run_of_silos(given: Arguments) -> Run:
+def run_of_silos(given: Arguments) -> tuple[Run, Roll | None]:
+    """With the roll of a consortium, if there is one."""
     plan, settings = _checked("SiloDPFTRL", given, "record")
     limits = {"at_least": protocol.LEAST_NORM, "at_most": protocol.LARGEST_NORM}
     checks.real("clipping_norm", given["clipping_norm"], **limits)
     checks.whole("min_usable_replies", settings.min_usable_replies)
     if settings.fraction_evaluate and plan.rule.secret:
         raise ValueError(_betraying("fraction_evaluate"))
-    if not (silos := _optional("min_available_nodes", given)):
+    silos = _optional("min_available_nodes", given)
+    if given["consortium"] is not None:
+        return _of_a_consortium(plan, settings, silos, given)
+    if not silos:
         raise ValueError(
             "SiloDPFTRL needs min_available_nodes, the number of silos. Without it, a silo that "
             "was started twice would be summed twice, which breaks ε."
         )
-    selection = EverySilo(silos, _optional("min_cohort", given, at_least=1) or 1)
-    return _run(plan, settings, selection, SiloSums(silos), given["state_dir"])
+    selection = EverySilo(silos, _fewest(silos, given))
+    store = _store(plan, settings, given["state_dir"])
+    return Run(plan, settings, selection, SiloSums(silos), store), None
+
+
+def _of_a_consortium(
+    plan: Plan, settings: Settings, silos: int | None, given: Arguments
+) -> tuple[Run, Roll]:
+    consortium = Consortium.load(_path("consortium", "a file", given["consortium"]))
+    Terms(plan, consortium)
+    if silos not in (None, count := len(consortium.keys)):
+        raise ValueError(f"min_available_nodes is {silos}, and the consortium has {count} silos.")
+    if settings.fraction_evaluate:
+        raise ValueError(f"A consortium refuses fraction_evaluate. {USE_SCORE}")
+    settings = replace(settings, consortium=consortium.digest)
+    store = _store(plan, settings, given["state_dir"])
+    roll = Roll(consortium, settings.patience.full_timeout, store)
+    roster = Roster(roll, _fewest(count, given))
+    return Run(plan, settings, roster, Shares(roll, roster), store), roll
+
+
+def _fewest(silos: int, given: Arguments) -> int:
+    return _optional("min_cohort", given, at_least=1, at_most=silos) or 1
 
 
 def record_names(given: Arguments) -> tuple[str, str]:
@@ -98,15 +133,16 @@ def record_names(given: Arguments) -> tuple[str, str]:
     return names
 
 
-def _run(
-    plan: Plan, settings: Settings, selection: Selection, collector: Collector, folder: Any
-) -> Run:
+def _store(plan: Plan, settings: Settings, folder: object) -> Store:
     if folder is None:
-        return Run(plan, settings, selection, collector, NoStore())
-    if not (isinstance(folder, str | os.PathLike) and folder):
-        raise ValueError(f"state_dir must be the path of a folder, and is {folder!r}.")
-    store = Checkpoints(Path(folder).expanduser().absolute(), plan, settings)
-    return Run(plan, settings, selection, collector, store)
+        return NoStore()
+    return Checkpoints(_path("state_dir", "a folder", folder), plan, settings)
+
+
+def _path(name: str, kind: str, path: object) -> Path:
+    if not (isinstance(path, str | os.PathLike) and path):
+        raise ValueError(f"{name} must be the path of {kind}, and is {path!r}.")
+    return Path(path).expanduser().absolute()
 
 
 def _checked(strategy: str, given: Arguments, unit: str) -> tuple[Plan, Settings]:

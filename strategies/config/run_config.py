@@ -55,6 +55,7 @@ _STRATEGY_KEYS: dict[str, type] = {
     "arrayrecord-key": str,
     "configrecord-key": str,
     "state-dir": str,
+    "consortium": str,
     "noise-seed": int,
     "full-cohort-timeout": float,
     "min-usable-replies": int,

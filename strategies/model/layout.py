@@ -51,8 +51,10 @@ class Layout:
         nonnegative_keys: Collection[str] = (),
     ) -> None:
         self.description = describe(model)
-        frozen_keys = matching("frozen_keys", frozen_keys, model.keys())
-        nonnegative_keys = matching("nonnegative_keys", nonnegative_keys, model.keys())
+        frozen_keys = matching("frozen_keys", frozen_keys if model else (), model.keys())
+        nonnegative_keys = matching(
+            "nonnegative_keys", nonnegative_keys if model else (), model.keys()
+        )
         self.slots: list[Slot] = []
         self.size = 0
         for key, array in model.items():
@@ -61,7 +63,7 @@ class Layout:
                 span = slice(self.size, self.size + math.prod(shape))
                 self.slots.append(Slot(key, shape, dtype, span, key in nonnegative_keys))
                 self.size = span.stop
-        if not self.size:
+        if model and not self.size:
             raise ValueError("The model has no floating-point array that is not frozen.")
         # Never float16: its rounding would erase the noise.
         self.dtype = np.result_type(np.float32, *{slot.dtype for slot in self.slots})
@@ -92,7 +94,7 @@ class Layout:
         return [_view(slot, arrays.get(slot.key)) for slot in self.slots]
 
     def flatten(self, model: Mapping[str, Array]) -> Floats:
-        return np.concatenate(self.read(model), dtype=self.dtype)
+        return np.concatenate(self.read(model) or [np.zeros(0)], dtype=self.dtype)
 
     def unflatten(self, weights: Floats, model: Mapping[str, Array]) -> dict[str, Array]:
         """`model` with its trained arrays taken from `weights`, each in its own type and range."""

@@ -28,6 +28,7 @@ class Inspector(Protocol):
 
     nodes: int
     """How many to ask, unless the user says."""
+    needs_all: bool
     config: dict[str, Any]
     """Our entries in the request."""
 
@@ -63,6 +64,9 @@ def rehearse(
             errors.setdefault(node, [f"It failed: {shortened(reply)}. The node's log has more."])
     silent = ["There was no reply before the timeout. Check the node's log, or raise timeout."]
     errors = {node: errors.get(node, silent) for node in asked}
+    if inspector.needs_all and len(asked) < min(nodes, inspector.nodes):
+        lack = shortfall(f"The run needs {inspector.nodes:,}", len(asked))
+        findings.insert(0, Finding("error", f"{lack} Connect the other silos."))
     return Rehearsal(len(errors), (*_grouped(errors), *inspector.findings(), *findings))
 
 
@@ -104,5 +108,5 @@ def _of_the_model(state: TrainingState, run: Run) -> Iterator[Finding]:
             "never change. Let nodes load those themselves, and send only the trainable weights, "
             "as arrays(model) in fl_dpftrl.frameworks does.",
         )
-    needs = footprint(state, run.collector.working_bytes(state)).describe(with_folder=True)
+    needs = footprint(state, run.collector).describe(with_folder=True)
     yield Finding("note", f"{needs} The disk is needed only with state_dir.")

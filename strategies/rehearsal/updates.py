@@ -25,6 +25,8 @@ _SAME_ARRAYS = (
 
 
 class UpdateInspector:
+    needs_all = False
+
     def __init__(self, state: TrainingState) -> None:
         self._state, self.nodes = state, 5
         self.config: dict[str, Any] = {"server-round": 1, "clipping_norm": state.clipping_norm}

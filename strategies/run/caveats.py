@@ -6,6 +6,7 @@ from typing import Any
 
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.plans.statement import TRUSTED_SERVER
+from fl_dpftrl.silos.consortium.wording import IN_EVERY_SILO
 from fl_dpftrl.strategies.run.settings import Settings, vector_of
 from fl_dpftrl.strategies.selection.contract import Selection
 
@@ -62,6 +63,7 @@ class Caveats:
     assumptions: tuple[str, ...]
     not_covered: tuple[str, ...] = ()
     adjacency: str | None = None
+    server_is_trusted: bool = True
 
 
 IN_PROCESS = "A grid that leads to no SuperLink is taken to hold no reply up for another."
@@ -76,14 +78,7 @@ MESSAGE_API = Caveats(
 SILOS = Caveats(
     TRUSTED_SERVER["record"],
     (
-        "Every silo answers with fl_dpftrl.silos.answer, unchanged. A round uses at most 64 of a "
-        "person's rows, unless the silo sets max_rows.",
-        "No silo draws more people in a round than 16 times the cohort, or than a million if that "
-        "is more.",
-        "The model, the loss and the data set carry nothing from one row to the next, and the "
-        "framework's kernels keep the rows of a batch apart.",
-        "No record crashes a silo's process or disables its GPU. The PyTorch adapter checks the "
-        "range of embeddings' indices and of common losses' labels, and of no other index.",
+        *IN_EVERY_SILO,
         *MESSAGE_API.assumptions,
     ),
     (
@@ -130,12 +125,14 @@ def statement_of(
         ),
         "Federated evaluation: its metrics are released without noise.": settings.fraction_evaluate,
         "This run has a seed. Whoever knows the seed can remove the noise.": (
-            settings.seed is not None
+            settings.seed is not None and caveats.server_is_trusted
         ),
-        STOPS_FOR_REPLIES: settings.min_usable_replies,
+        STOPS_FOR_REPLIES: settings.min_usable_replies and caveats.server_is_trusted,
     }
-    uncovered = [*caveats.not_covered, *filter(chosen.get, chosen), SHARED_RECORDS, OPERATOR_LOG]
+    uncovered = [*caveats.not_covered, *filter(chosen.get, chosen)]
+    uncovered += [SHARED_RECORDS, OPERATOR_LOG] if caveats.server_is_trusted else []
     return statement | {
+        "server_is_trusted": caveats.server_is_trusted,
         "adjacency": caveats.adjacency or statement["adjacency"],
         "assumptions": assumed,
         "not_covered": statement["not_covered"] + uncovered,

@@ -1,17 +1,32 @@
 """What every collector provides: a request, and the way from its replies to one bounded sum."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from flwr.app import RecordDict
 
 from fl_dpftrl.mechanisms.contract import Doubles, Floats
+from fl_dpftrl.parts.contract import Part
+from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.strategies.run.caveats import Caveats
 from fl_dpftrl.strategies.run.state import TrainingState
 from fl_dpftrl.strategies.selection.contract import Cohort
 
+Config: TypeAlias = Mapping[str, Any]
+
 _PROBLEMS_KEPT = 3
+
+
+@dataclass(frozen=True)
+class Question:
+    """In place of a round: parts alone, for a `share` of the budget of "statistics" or "scores"."""
+
+    kind: str
+    number: int
+    share: float
+    vector: Vector[Part]
+    task: str = ""
 
 
 class Reply(NamedTuple):
@@ -26,6 +41,10 @@ class Sums(NamedTuple):
 
     update: Floats
     parts: Doubles
+    noise: float = 0.0
+    """In a question's vector, if the replies brought their own."""
+    void: bool = False
+    """The round has no sums, and moves nothing."""
 
 
 @dataclass
@@ -49,11 +68,15 @@ class Tally:
 
 
 class Collection(Protocol):
-    """One attempt at a round."""
+    """One attempt at a round or a question."""
 
     @property
-    def config(self) -> Mapping[str, Any]:
-        """Our entries in the request's config."""
+    def config(self) -> Config:
+        """The request's: the user's entries, and then ours."""
+
+    @property
+    def node_ids(self) -> Sequence[int]:
+        """Whom to send it to."""
 
     def collect(self, replies: Iterable[tuple[int | str, RecordDict]], tally: Tally) -> Sums:
         """No unit moves the sums by more than its own vector. Few replies are held at a time."""
@@ -64,7 +87,13 @@ class Collector(Protocol):
     def caveats(self) -> Caveats:
         """Who is trusted, and what else follows from the way that replies travel."""
 
+    @property
+    def adds_noise(self) -> bool:
+        """Whether the server must. If not, a sum is a row of C·G with its noise."""
+
     def working_bytes(self, state: TrainingState) -> int:
         """The most memory that `collect` takes."""
 
-    def open(self, state: TrainingState, cohort: Cohort) -> Collection: ...
+    def open(
+        self, state: TrainingState, cohort: Cohort, config: Config, question: Question | None = None
+    ) -> Collection: ...

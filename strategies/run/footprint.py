@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
+from fl_dpftrl.aggregation.filtering import rows_kept
 from fl_dpftrl.aggregation.noise import changed_buffers
+from fl_dpftrl.strategies.run.collector import Collector
 from fl_dpftrl.strategies.run.state import TrainingState
 from fl_dpftrl.strategies.selection.history import Identity
 
@@ -27,8 +29,10 @@ class Footprint:
         )
 
 
-def footprint(state: TrainingState, working: int, counted: Iterable[Identity] = ()) -> Footprint:
-    """`working` is the collector's memory, and `counted` what a round stores of its cohort."""
+def footprint(
+    state: TrainingState, collector: Collector, counted: Iterable[Identity] = ()
+) -> Footprint:
+    """`counted` is what a round stores of its cohort."""
     mechanism, copy = state.plan.factorization, state.weights.nbytes
     model = sum(len(array.data) for array in state.model.values())
     untrained = sum(map(len, state.layout.untrained(state.model).values()))
@@ -38,10 +42,11 @@ def footprint(state: TrainingState, working: int, counted: Iterable[Identity] = 
     commit = rewritten + sum(changed_buffers(mechanism, 0)) * copy + record
     # Under a secret rule the first round alone lists nodes.
     records = record * (1 if state.plan.rule.secret else state.plan.rounds)
-    noise = mechanism.stored * copy
+    kept = mechanism.stored if collector.adds_noise else rows_kept(mechanism)
+    noise = kept * copy
     return Footprint(
-        memory=model + copy + working + state.moments.nbytes + noise,
+        memory=model + copy + collector.working_bytes(state) + state.moments.nbytes + noise,
         disk=untrained + rewritten + noise + commit + records,
         commit=commit,
-        noise_copies=mechanism.stored,
+        noise_copies=kept,
     )

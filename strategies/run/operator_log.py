@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fl_dpftrl.parts.vote import LARGEST_DEFAULT_RATE, Vote
-from fl_dpftrl.plans.statement import format_statement
+from fl_dpftrl.plans.statement import format_guarantee
 from fl_dpftrl.privacy.accounting import format_up
 from fl_dpftrl.spelling import printable_record
 from fl_dpftrl.strategies.run.collector import Tally
@@ -96,7 +96,15 @@ class OperatorLog:
         self.is_new = True
 
     def statement(self, statement: Mapping[str, Any]) -> None:
-        for line in format_statement(statement).splitlines():
+        """Only its head, and what the user has opted out of."""
+        s, opted_out = statement, ("without noise", "has a seed", "does NOT hold")
+        for line in (
+            f"Privacy guarantee: {format_guarantee(s)}, over {s['rounds']:,} rounds.",
+            f"It protects {s['unit']}.",
+            s["assumptions"][0],
+            *(f"Not covered: {x}" for x in s["not_covered"] if any(w in x for w in opted_out)),
+            "strategy.statement() and `fl-dpftrl status` give all that is assumed and not covered.",
+        ):
             log.info("%s", line)
 
     def first_round(self, state: TrainingState, needs: str) -> None:
@@ -114,7 +122,7 @@ class OperatorLog:
         counts += "." if tally.clipped is None else f", {tally.clipped} clipped."
         log.info(
             "Round %d/%d: ε = %s so far at δ = %g.%s",
-            *(state.round, state.plan.rounds, format_up(state.plan.epsilon_after(state.round))),
+            *(state.round, state.plan.rounds, format_up(state.released.epsilon)),
             *(state.plan.delta, "" if secret else counts),
         )
         self._rounds += 1

@@ -26,7 +26,7 @@ class RoundOrder:
         statement: Callable[[Plan], dict[str, Any]],
     ) -> None:
         self._settings, self._store, self._statement = settings, store, statement
-        self._released = Released(plan, 0, NO_REMARKS)
+        self._released = Released(plan, 0, NO_REMARKS, {})
         self._model: dict[str, Array] | None = None
         self._state: TrainingState | None = None
         self._open: Round | None = None
@@ -45,37 +45,47 @@ class RoundOrder:
     @property
     def released_model(self) -> dict[str, Array] | None:
         newer = self._store.peek_model(self._released.rounds) if self._may_lag else None
-        return newer or self._model
+        return newer or self._model or None
 
     @property
     def _may_lag(self) -> bool:
         """While the store is not ours, another process may be moving the run on."""
-        return not self._store.locked and self._released.rounds < self._released.plan.rounds
+        known = self._released
+        return not self._store.locked and bool(
+            known.rounds < known.plan.rounds or known.plan.holdout
+        )
 
-    def attach(self, model: Mapping[str, Array], *, initial: bool = False) -> TrainingState:
+    def attach(self, model: Mapping[str, Array] | None, *, initial: bool = False) -> TrainingState:
         """The state to go on from. An `initial` model stands until a round is released."""
         self._refuse_a_fork()
         state, to_lock = self._state, not self._store.locked
+        if model is not None and not model:
+            raise ValueError("The model has no floating-point array that is not frozen.")
         try:
             if to_lock:
                 state = self._store.lock_and_load()  # Another process may have moved on meanwhile.
                 self._may_undo = state is None
-            if (state.round if state else 0) < self._released.rounds:
+            asked = len(self._released.notes.get("calls", ()))
+            reached = (state.round, len(state.notes.get("calls", ()))) if state else (0, 0)
+            if reached[0] < self._released.rounds or reached[1] < asked:
                 cause = "the folder no longer holds it" if to_lock else "it was interrupted"
                 raise RuntimeError(
                     f"The run cannot go on from round {self._released.rounds}: {cause}. "
                     "Starting over would spend the budget again."
                 )
             if state is None:
-                state = TrainingState.initial(self._released.plan, self._settings, model)
+                state = TrainingState.initial(self._released.plan, self._settings, model or {})
                 state.remarks = self._released.remarks
-            state.check_layout(model)
+            if model and not state.model:
+                state = state.with_model(self._settings, model)
+            if model:
+                state.check_layout(model)
             if to_lock:
                 self._store.begin(state, self._statement(state.plan))
             self._caught_up |= state.round > self._released.rounds
             self._publish(state)
             self._process = os.getpid()
-            if initial and not state.round:
+            if model and initial and not state.round:
                 state.adopt(model)
         except BaseException:
             self.detach(undo=self._may_undo)
@@ -89,15 +99,35 @@ class RoundOrder:
 
     def remember(self, kind: RemarkKind, sentence: str) -> None:
         """Add a sentence to the statement for good."""
+        if sentence not in (remarks := self._attached().remarks)[kind]:
+            self._amend(remarks={**remarks, kind: (*remarks[kind], sentence)})
+
+    def note(self, **notes: Any) -> None:
+        """Store these with the state's other notes. The run then stays, whatever happens."""
+        self._amend(notes={**self._attached().notes, **notes})
+        self._may_undo = False
+
+    @contextmanager
+    def between_rounds(self) -> Iterator[TrainingState]:
+        """For questions. A round that is still open is dropped."""
+        self._open, held = None, self._store.locked
+        try:
+            yield self.attach(None)
+        finally:
+            if not held:
+                self.detach(undo=self._may_undo)
+
+    def _attached(self) -> TrainingState:
         self._refuse_a_fork()
-        state = self._state
-        if state is None or not self._store.locked:
-            raise RuntimeError("Only a run that is attached can add to its statement.")
-        if sentence not in state.remarks[kind]:
-            remarks = {**state.remarks, kind: (*state.remarks[kind], sentence)}
-            self._store.amend(replace(state, remarks=remarks))
-            state.remarks = remarks
-            self._released = state.released
+        if self._state is None or not self._store.locked:
+            raise RuntimeError("Only a run that is attached can add to what it stores.")
+        return self._state
+
+    def _amend(self, **changes: Any) -> None:
+        state = self._attached()
+        self._store.amend(replace(state, **changes))
+        vars(state).update(changes)
+        self._released = state.released
 
     def open(
         self,

@@ -2,6 +2,7 @@
 
 import math
 
+from fl_dpftrl.aggregation.filtering import Decoder
 from fl_dpftrl.aggregation.noise import NoiseStream, UseTile
 from fl_dpftrl.aggregation.randomness import new_key
 from fl_dpftrl.mechanisms.contract import Doubles, Floats
@@ -21,17 +22,25 @@ class Round:
     """
 
     def __init__(
-        self, state: TrainingState, settings: Settings, cohort: Cohort, collection: Collection
+        self,
+        state: TrainingState,
+        settings: Settings,
+        cohort: Cohort,
+        collection: Collection,
+        adds_noise: bool,
     ) -> None:
         self.number, self.clipping_norm = state.round + 1, state.clipping_norm
         self.state, self.cohort, self.collection = state, cohort, collection
-        self._settings = settings
+        self._settings, self._adds_noise = settings, adds_noise
         sizes = {_UPDATE: state.layout.size, _PARTS: state.vector.size}
         self._multiplier = state.plan._multiplier_for(sum(sizes.values()))
         self._streams = {name: self._stream(name, size) for name, size in sizes.items() if size}
 
-    def step(self, updates: Floats) -> None:
-        """Noise, divide and step a tile at a time, while it is in the processor's cache."""
+    def step(self, updates: Floats | None) -> None:
+        """Noise, divide and step a tile at a time, while it is in the processor's cache.
+
+        None is a void round.
+        """
         state, optimizer = self.state, self._settings.optimizer
         norm = self.clipping_norm / math.sqrt(state.vector.update_share)
         statistics = state.layout.statistics
@@ -51,11 +60,13 @@ class Round:
             if slot.nonnegative and floor:
                 state.weights[slot.span].clip(floor, out=state.weights[slot.span])
 
-    def finish(self, parts: Doubles) -> None:
+    def finish(self, parts: Doubles | None) -> None:
         """Noise and read the parts, and make the state that of the next round."""
         state = self.state
         state.model = state.layout.unflatten(state.weights, state.model)
-        if parts.size:
+        if parts is None and state.vector.size:
+            self._add_noise(_PARTS, None, 1.0, lambda *_: None)
+        elif parts is not None and parts.size:
             scaled = parts * (scale := state.vector.scale)
             self._add_noise(_PARTS, scaled, 1.0, scaled.__setitem__)
             reading = state.vector.read(scaled / scale / state.cohort, self.clipping_norm)
@@ -63,18 +74,25 @@ class Round:
         state.history.record(self.number, self.cohort.counted)
         state.history.present = self.cohort.present or state.history.present
         state.round = self.number
+        state.notes = {name: note for name, note in state.notes.items() if name != "request"}
         if state.round == state.plan.rounds:
             state.noise, state.cohort_key = {}, b""
 
-    def _add_noise(self, name: str, total: Floats, norm: float, use: UseTile) -> None:
+    def _add_noise(self, name: str, total: Floats | None, norm: float, use: UseTile) -> None:
         """Noise a slice of the vector, whose units are such that the whole has norm `norm`."""
         stream = self._streams.pop(name)
-        stream.add_by_tile(total, self._multiplier * norm, use)
+        if isinstance(stream, Decoder):
+            stream.decode_by_tile(total, norm, use)
+        else:
+            assert total is not None
+            stream.add_by_tile(total, self._multiplier * norm, use)
         self.state.noise[name] = stream.state
 
-    def _stream(self, name: str, size: int) -> NoiseStream:
+    def _stream(self, name: str, size: int) -> NoiseStream | Decoder:
         state, seed = self.state, self._settings.seed
         if seed is not None:  # The streams need independent noise, also under a seed.
             seed = int.from_bytes(new_key(seed, name))
         mechanism, dtype = state.plan.factorization, state.layout.dtype
+        if not self._adds_noise:
+            return Decoder(mechanism, size, dtype.type, state.noise.get(name))
         return NoiseStream(mechanism, size, dtype, seed=seed, state=state.noise.get(name))

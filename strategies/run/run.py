@@ -9,15 +9,15 @@ from flwr.app import Array, RecordDict
 
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.strategies.run import caveats
-from fl_dpftrl.strategies.run.collector import Collector, Reply, Tally
+from fl_dpftrl.strategies.run.collector import Collection, Collector, Config, Reply, Sums, Tally
 from fl_dpftrl.strategies.run.footprint import footprint
 from fl_dpftrl.strategies.run.operator_log import NOT_COVERED, OperatorLog, log, problems_of
 from fl_dpftrl.strategies.run.order import RoundOrder
 from fl_dpftrl.strategies.run.release import Round
 from fl_dpftrl.strategies.run.settings import Settings
-from fl_dpftrl.strategies.run.state import TrainingState
+from fl_dpftrl.strategies.run.state import TrainingState, config_for
 from fl_dpftrl.strategies.run.store import Store
-from fl_dpftrl.strategies.selection.contract import Pool, Selection
+from fl_dpftrl.strategies.selection.contract import Cohort, Pool, Selection
 from fl_dpftrl.strategies.selection.history import Nodes
 
 
@@ -43,43 +43,82 @@ class Run:
         return self.order.attach(initial, initial=True)
 
     def open(
-        self, server_round: int, model: Mapping[str, Array], connected: Callable[[], Nodes]
+        self,
+        server_round: int,
+        model: Mapping[str, Array],
+        config: Config,
+        connected: Callable[[TrainingState], Nodes],
     ) -> Round:
         """Wait for nodes, choose the cohort, and make its request."""
 
         def prepare(state: TrainingState) -> Round:
-            try:
-                pool = self.settings.patience.wait(lambda: self._look(state, connected()), report)
-            finally:
-                self.store.waiting(None)
-            self._resuming &= bool(state.round) and state.history.knows_all(pool.nodes)
-            if self.settings.min_usable_replies:
-                self.order.remember("not_covered", caveats.STOPS_FOR_REPLIES)
-            cohort = self.selection.choose(pool, state.history, state.cohort, state.cohort_key)
+            cohort = self.select(state, lambda: connected(state))
             if (first := self.log.is_new) or self.store.path:
-                needs = footprint(state, self.collector.working_bytes(state), cohort.counted)
+                needs = footprint(state, self.collector, cohort.counted)
                 if first:
                     self.log.first_round(state, needs.describe(bool(self.store.path)))
                 self.store.check_room(server_round, needs, whole_run=first)
-            return Round(state, self.settings, cohort, self.collector.open(state, cohort))
+            notes = state.notes
+            collection = self.collector.open(state, cohort, config_for(state, config))
+            if state.notes is not notes:  # The request must be stored before it is sent.
+                self.order.note()
+            return Round(state, self.settings, cohort, collection, self.collector.adds_noise)
 
+        return self.order.open(server_round, model, prepare)
+
+    def select(
+        self, state: TrainingState, connected: Callable[[], Nodes], *, question: bool = False
+    ) -> Cohort:
         def report(awaited: str) -> None:
             log.warning("Waiting for nodes. %s", awaited)
             self.store.waiting(awaited)
 
-        return self.order.open(server_round, model, prepare)
+        def look() -> Pool:
+            nodes, selection = connected(), self.selection
+            judge = selection.look_for_a_question if question else selection.look
+            pool = judge(state.round + 1, nodes, state.history, state.cohort)
+            strangers = self._strangers(state, nodes)
+            return replace(pool, objection=strangers) if strangers else pool
+
+        try:
+            pool = self.settings.patience.wait(look, report)
+        finally:
+            self.store.waiting(None)
+        if self.settings.min_usable_replies and self.collector.adds_noise:
+            self.order.remember("not_covered", caveats.STOPS_FOR_REPLIES)
+        if question:
+            return Cohort(list(pool.nodes.values()), len(pool.nodes))
+        self._resuming &= bool(state.round) and state.history.knows_all(pool.nodes)
+        return self.selection.choose(pool, state.history, state.cohort, state.cohort_key)
+
+    def sum_of(self, collection: Collection, replies: Iterable[Reply], tally: Tally) -> Sums:
+        sums = collection.collect(_with_content(replies, tally), tally)
+        if tally.not_covered:
+            self.order.remember("not_covered", tally.not_covered)
+        if (
+            tally.usable < (fewest := self.settings.min_usable_replies)
+            and self.collector.adds_noise
+        ):
+            raise RuntimeError(
+                f"{NOT_COVERED} The request was sent to {len(collection.node_ids):,} nodes, and "
+                f"has {tally.usable:,} usable replies where min_usable_replies={fewest:,}. It was "
+                "not released, and its budget is not spent. "
+                + (problems_of(tally.problems) or "No other reply came in time.")
+            )
+        return sums
 
     def finish(self, server_round: int, replies: Iterable[Reply], tally: Tally) -> TrainingState:
         """Sum the replies as they come, and release the open round, whoever answered."""
         taken = self.order.take(server_round)
-        updates, parts = taken.collection.collect(_with_content(replies, tally), tally)
-        if tally.not_covered:
-            self.order.remember("not_covered", tally.not_covered)
-        self._stop_for_too_few(taken, tally)
+        try:
+            updates, parts, _, void = self.sum_of(taken.collection, replies, tally)
+        except RuntimeError:
+            self.order.detach()
+            raise
         with self.order.committing(taken):
-            taken.step(updates)
+            taken.step(None if void else updates)
             del updates  # The new model can then have the sum's memory.
-            taken.finish(parts)
+            taken.finish(None if void else parts)
         self.log.released(taken, tally)
         return taken.state
 
@@ -87,28 +126,18 @@ class Run:
         released = self.order.released
         return caveats.with_remarks(self._statement_of(released.plan), released.remarks)
 
-    def _look(self, state: TrainingState, nodes: Nodes) -> Pool:
-        """A resumed run also objects to strangers, unless any node may train in every round."""
+    def _strangers(self, state: TrainingState, nodes: Nodes) -> str | None:
+        """A resumed run objects to them, unless any node may train in every round."""
         history, plan = state.history, state.plan
-        pool = self.selection.look(state.round + 1, nodes, history, state.cohort)
-        if not self._resuming or plan.max_participations == plan.rounds or history.knows_all(nodes):
-            return pool
+        free = plan.max_participations == plan.rounds and not plan.holdout
+        if free or not self._resuming or not history or history.knows_all(nodes):
+            return None
         if (share := history.share_among(nodes)) > 0.5:
-            return pool
+            return None
         if self.settings.allow_new_nodes:
             self.order.remember("assumptions", caveats.NEW_NODES)
-            return pool
-        return replace(pool, objection=caveats.STRANGERS.format(share))
-
-    def _stop_for_too_few(self, taken: Round, tally: Tally) -> None:
-        if tally.usable < (fewest := self.settings.min_usable_replies):
-            self.order.detach()
-            raise RuntimeError(
-                f"{NOT_COVERED} Round {taken.number} was sent to {len(taken.cohort.node_ids):,} "
-                f"nodes, and has {tally.usable:,} usable replies where min_usable_replies="
-                f"{fewest:,}. It was not released, and its budget is not spent. "
-                + (problems_of(tally.problems) or "No other reply came in time.")
-            )
+            return None
+        return caveats.STRANGERS.format(share)
 
 
 def _with_content(replies: Iterable[Reply], tally: Tally) -> Iterator[tuple[int | str, RecordDict]]:

@@ -32,6 +32,8 @@ class Settings:
     release_client_metrics: bool
     allow_new_nodes: bool
     seed: int | None = field(repr=False)
+    consortium: str | None = None
+    """The digest of its file."""
 
     def fixed(self, plan: Plan) -> dict[str, Any]:
         """What may not change during a run, because its state or its statement rests on it."""
@@ -49,6 +51,7 @@ class Settings:
             "fraction_evaluate > 0": self.fraction_evaluate > 0,
             "release_client_metrics": self.release_client_metrics,
             "seed is set": self.seed is not None,
+            "consortium": self.consortium,
         }
 
 

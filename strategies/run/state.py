@@ -1,7 +1,8 @@
 """Everything that a run carries from one round to the next."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -9,11 +10,14 @@ import numpy as np
 from flwr.app import Array
 
 from fl_dpftrl.aggregation.noise import NoiseState
-from fl_dpftrl.aggregation.randomness import new_key
+from fl_dpftrl.aggregation.randomness import derive, new_key
 from fl_dpftrl.mechanisms.contract import Floats
 from fl_dpftrl.parts.contract import RoundPart
 from fl_dpftrl.parts.vector import Vector
+from fl_dpftrl.plans import plan_file
 from fl_dpftrl.plans.plan import Plan
+from fl_dpftrl.rules.turns import Holdout
+from fl_dpftrl.silos.protocol import STATISTICS
 from fl_dpftrl.strategies.model.layout import Layout, describe
 from fl_dpftrl.strategies.model.running_statistics import variance_keys
 from fl_dpftrl.strategies.run.settings import Settings, vector_of
@@ -33,6 +37,14 @@ class Released:
     plan: Plan
     rounds: int
     remarks: Remarks
+    notes: Mapping[str, Any]
+
+    @property
+    def epsilon(self) -> float:
+        """A budget for questions counts in full from its first use."""
+        kinds = {call["kind"] for call in self.notes.get("calls", ())}
+        asked = {"statistics": "statistics" in kinds, "scores": "scores" in kinds}
+        return min(self.plan._spent(self.rounds, **asked), self.plan.epsilon)
 
 
 @dataclass(repr=False)
@@ -42,6 +54,8 @@ class TrainingState:
     `noise` and `cohort_key` are secret. `noise` is empty before round 1 and after the last.
     `metrics` holds the noised metrics of each round that had any.
     `arguments` are the fixed ones that the run began with, maybe under an older version.
+    `notes` are the run's id, its questions and its standing requests, as JSON. They are replaced,
+    and never changed. A run that opens with a question has an empty `model` until it is given one.
     """
 
     plan: Plan
@@ -57,6 +71,7 @@ class TrainingState:
     history: History
     metrics: dict[int, dict[str, float]]
     remarks: Remarks
+    notes: Mapping[str, Any]
 
     @classmethod
     def initial(cls, plan: Plan, settings: Settings, model: Mapping[str, Array]) -> "TrainingState":
@@ -64,6 +79,8 @@ class TrainingState:
         if nonnegative is None:
             nonnegative = tuple(variance_keys(model))
         layout = Layout(model, settings.frozen_keys, nonnegative)
+        cohort_key = new_key(settings.seed, "cohort")
+        notes = {"run": new_key(None).hex()[:32], "holdout": derive(cohort_key, "holdout").hex()}
         weights = _finite_weights(layout, model)
         return cls(
             plan=plan,
@@ -75,11 +92,21 @@ class TrainingState:
             moments=settings.optimizer.init(weights),
             clipping_norm=settings.clipping_norm,
             noise={},
-            cohort_key=new_key(settings.seed, "cohort"),
-            history=History(),
+            cohort_key=cohort_key,
+            history=history_of(plan, notes),
             metrics={},
             remarks=NO_REMARKS,
+            notes=notes,
         )
+
+    def with_model(self, settings: Settings, model: Mapping[str, Array]) -> "TrainingState":
+        new = self.initial(self.plan, settings, model)
+        arrays = {name: getattr(new, name) for name in ("layout", "model", "weights", "moments")}
+        return replace(self, **arrays)
+
+    @cached_property
+    def plan_text(self) -> bytes:
+        return plan_file.dumps(self.plan)
 
     @property
     def cohort(self) -> int:
@@ -92,7 +119,7 @@ class TrainingState:
 
     @property
     def released(self) -> Released:
-        return Released(self.plan, self.round, self.remarks)
+        return Released(self.plan, self.round, self.remarks, self.notes)
 
     def check_layout(self, model: Mapping[str, Array]) -> None:
         ours, theirs = self.layout.description, describe(model)
@@ -106,6 +133,8 @@ class TrainingState:
     def adopt(self, model: Mapping[str, Array]) -> None:
         """Take over what the caller changed since the last release, as FedAvg would."""
         ours = self.model
+        if self.notes.get("request", {}).get("number") == self.round + 1:
+            return  # The round's request stands, with the model that it was sent with.
         if model.keys() == ours.keys() and all(model[k].data == ours[k].data for k in ours):
             return
         self.check_layout(model)
@@ -117,6 +146,22 @@ class TrainingState:
     def sent_weights(self) -> Floats:
         """The flat form of `model`, which updates are measured from."""
         return self.weights if self.layout.lossless else self.layout.flatten(self.model)
+
+
+def history_of(plan: Plan, notes: Mapping[str, Any]) -> History:
+    return History(Holdout(plan.holdout, bytes.fromhex(notes["holdout"])))
+
+
+def results_of(notes: Mapping[str, Any], kind: str) -> list[Any]:
+    calls = notes.get("calls", ())
+    return [call["result"] for call in calls if call["kind"] == kind and "result" in call]
+
+
+def config_for(state: TrainingState, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's entries, and the statistics that silos encode their tables with."""
+    if statistics := results_of(state.notes, "statistics"):
+        return {**config, STATISTICS: json.dumps(statistics[-1])}
+    return dict(config)
 
 
 def _finite_weights(layout: Layout, model: Mapping[str, Array]) -> Floats:

@@ -1,7 +1,8 @@
 """What every selection provides. None ever sees a reply, so no choice can depend on one."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Protocol
 
 import numpy as np
@@ -28,6 +29,8 @@ class Pool:
     """Why it is worth a short wait for more."""
     objection: str | None = None
     """Why ε would not hold among them."""
+    final: bool = False
+    """Waiting cannot help."""
     eligible: NDArray[np.intp] = field(repr=False, default_factory=lambda: np.arange(0))
 
 
@@ -35,7 +38,7 @@ class Pool:
 class Cohort:
     """Whom a round is sent to, and what the history keeps of it."""
 
-    node_ids: Collection[int] = field(repr=False)
+    node_ids: Sequence[int] = field(repr=False)
     most: int
     """A bound on the number of nodes, which does not depend on the draw."""
     counted: Collection[Identity] = field(repr=False, default=())
@@ -56,5 +59,16 @@ class Selection(Protocol):
     def look(self, server_round: int, nodes: Nodes, history: History, cohort: int) -> Pool:
         """No secret decides whether to wait."""
 
+    def look_for_a_question(
+        self, server_round: int, nodes: Nodes, history: History, cohort: int
+    ) -> Pool:
+        """A question goes to all of the pool's nodes."""
+
     def choose(self, pool: Pool, history: History, cohort: int, key: bytes) -> Cohort:
         """`key` is the run's own, and is stored."""
+
+
+def held_out_pool(server_round: int, nodes: Nodes, history: History) -> Pool:
+    held = dict(compress(nodes.items(), history.holdout.holds(nodes)))
+    lack = f"None of the {len(nodes):,} connected nodes is held out."
+    return Pool(server_round, held, None if held else lack)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fl_dpftrl.aggregation.randomness import sample
 from fl_dpftrl.privacy.participation import Participation
-from fl_dpftrl.strategies.selection.contract import RESTARTS, Cohort, Pool
+from fl_dpftrl.strategies.selection.contract import RESTARTS, Cohort, Pool, held_out_pool
 from fl_dpftrl.strategies.selection.history import History, Nodes, by_id, witnesses
 from fl_dpftrl.strategies.selection.waiting import shortfall
 
@@ -25,7 +25,8 @@ class CountedNodes:
 
     def look(self, server_round: int, nodes: Nodes, history: History, cohort: int) -> Pool:
         count, last = history.of(nodes)
-        eligible = np.flatnonzero(self.limits.allows(count, server_round - last))
+        allowed = self.limits.allows(count, server_round - last) & ~history.holdout.holds(nodes)
+        eligible = np.flatnonzero(allowed)
         pool = Pool(server_round, nodes, eligible=eligible)
         if server_round == 1 and (lack := self._before_round_1(len(nodes), cohort)):
             return replace(pool, lack=lack)
@@ -33,8 +34,15 @@ class CountedNodes:
         if len(eligible) < fewest:
             lack = self._facts(pool, f"needs min_cohort={fewest:,}")
             return replace(pool, lack=f"{lack} {_remedy(len(nodes), len(eligible))}")
-        short = len(eligible) < cohort
+        # The hash may hold a few too many out. With everyone there, waiting would bring nobody.
+        planned = cohort * self.limits.min_separation / (1 - history.holdout.share)
+        short = len(eligible) < cohort and not (history.holdout.share and len(nodes) >= planned)
         return replace(pool, wish=self._facts(pool, f"would like {cohort:,}")) if short else pool
+
+    def look_for_a_question(
+        self, server_round: int, nodes: Nodes, history: History, cohort: int
+    ) -> Pool:
+        return held_out_pool(server_round, nodes, history)
 
     def choose(self, pool: Pool, history: History, cohort: int, key: bytes) -> Cohort:
         places, identities = by_id(pool.nodes, pool.eligible), list(pool.nodes)

@@ -8,6 +8,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fl_dpftrl.rules.turns import Holdout
+
 Identity: TypeAlias = bytes | int
 """A node's public key where Flower gives one, else its id."""
 
@@ -15,12 +17,14 @@ Nodes: TypeAlias = Mapping[Identity, int]
 """The id to send to, for each identity."""
 
 _WITNESSES = 64
+_NOBODY = Holdout(0.0, b"")
 
 
 class History:
     """It holds identities, or under a secret sample only digests of those first connected."""
 
-    def __init__(self) -> None:
+    def __init__(self, holdout: Holdout = _NOBODY) -> None:
+        self.holdout = holdout
         self._rows: dict[Identity, int] = {}
         # A column each for the count and the last round. Row 0 stands for every new node.
         self._table = np.zeros((1, 2), np.int64)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from fl_dpftrl.aggregation.randomness import new_key
 from fl_dpftrl.rules.turns import Turns
-from fl_dpftrl.strategies.selection.contract import RESTARTS, Cohort, Pool
+from fl_dpftrl.strategies.selection.contract import RESTARTS, Cohort, Pool, held_out_pool
 from fl_dpftrl.strategies.selection.history import History, Nodes, by_id, digest, witnesses
 from fl_dpftrl.strategies.selection.waiting import shortfall
 
@@ -33,12 +33,19 @@ class SampledNodes:
         lack = f"{shortfall(demand, len(nodes))} Connect more nodes, or lower that argument."
         return Pool(server_round, nodes, lack if len(nodes) < needed else None)
 
+    def look_for_a_question(
+        self, server_round: int, nodes: Nodes, history: History, cohort: int
+    ) -> Pool:
+        return held_out_pool(server_round, nodes, history)
+
     def choose(self, pool: Pool, history: History, cohort: int, key: bytes) -> Cohort:
         nodes, node_ids = pool.nodes, list(pool.nodes.values())
-        places = by_id(nodes, self.turns.members(pool.server_round, nodes, key))
+        places = self.turns.members(pool.server_round, nodes, key)
+        places = by_id(nodes, places[~history.holdout.holds(nodes)[places]])
         # No stored key may throw the coins: a backup would throw them again.
         drawn = self.turns.draw(new_key(self.seed, "coins", pool.server_round), len(places))
+        matters = self.turns.groups > 1 or history.holdout.share
         # Nothing of the sample is kept. Who was connected at first shows strangers on a resume.
-        first = sorted(map(digest, nodes)) if self.turns.groups > 1 and not history else ()
+        first = sorted(map(digest, nodes)) if matters and not history else ()
         chosen = [node_ids[place] for place in places[drawn].tolist()]
         return Cohort(chosen, len(nodes), first, witnesses(nodes) if first or history else [])

@@ -32,5 +32,7 @@ class EverySilo:
             return Pool(server_round, nodes, f"{lack} Connect more nodes, or lower min_cohort.")
         return Pool(server_round, nodes, wish=missing if len(nodes) < self.silos else None)
 
+    look_for_a_question = look
+
     def choose(self, pool: Pool, history: History, cohort: int, key: bytes) -> Cohort:
         return Cohort(list(pool.nodes.values()), len(pool.nodes))

@@ -35,9 +35,9 @@ class Patience:
             left = min(began + self.timeout, enough_since + self.full_timeout) - now
             if not awaited or (left <= 0 and not obstacle):
                 return pool
-            if left <= 0:
+            if left <= 0 or (obstacle and pool.final):
                 raise (RuntimeError if pool.objection else TooFewNodesError)(
-                    f"{obstacle} The wait ended after {self.timeout:g} s. No budget was spent."
+                    f"{obstacle} The wait ended after {now - began:.0f} s. No budget was spent."
                 )
             if now >= next_report:
                 next_report = now + _REPORT_SECONDS

@@ -40,6 +40,7 @@ class Checkpoints:
         self._lock: FolderLock | None = None
         self._writer: CommitWriter | None = None
         self._untrained: dict[str, bytes] = {}
+        self._model: object = None
 
     @property
     def locked(self) -> bool:
@@ -62,7 +63,7 @@ class Checkpoints:
         def load(commit: Commit) -> TrainingState:
             state = decode(commit, self._settings)
             writer.run, writer.header = commit.run, commit.header
-            self._untrained = state.layout.untrained(state.model)
+            self._untrained, self._model = state.layout.untrained(state.model), state.model
             return state
 
         self._lock = FolderLock(self.path)
@@ -70,7 +71,8 @@ class Checkpoints:
         return self._peek(load)
 
     def unlock(self, *, undo: bool = False) -> None:
-        lock, writer, self._lock, self._writer = self._lock, self._writer, None, None
+        lock, writer = self._lock, self._writer
+        self._lock = self._writer = self._model = None
         if lock and writer:
             try:
                 if undo:
@@ -87,7 +89,7 @@ class Checkpoints:
             self._writer.header["time"] = int(time.time())
         self._writer.sweep()
         if state.round < state.plan.rounds:
-            self._amend(state, {"statement": statement, "remarks": state.remarks})
+            self._amend(state, {"statement": statement})
 
     def check_room(self, server_round: int, needs: Footprint, whole_run: bool) -> None:
         if not (usage := shutil.disk_usage(self.path)).total:  # Some mounted stores give no size.
@@ -108,7 +110,7 @@ class Checkpoints:
             )
 
     def amend(self, state: TrainingState) -> None:
-        self._amend(state, {"remarks": state.remarks})
+        self._amend(state, {})
 
     def waiting(self, text: str | None) -> None:
         if self._lock:
@@ -131,7 +133,8 @@ class Checkpoints:
 
     def _amend(self, state: TrainingState, entries: Document) -> None:
         assert self._writer
-        if self._writer.has_header:
+        if self._writer.has_header and state.model is self._model:
+            entries = entries | {"remarks": state.remarks, "notes": state.notes}
             self._writer.commit(entries, {}, kept=self._writer.header["files"])
         else:
             self._write(state, entries)
@@ -143,7 +146,7 @@ class Checkpoints:
             stored.discard("untrained")
         entries, new, kept = encode(state, stored)
         self._writer.commit(entries | more, new, kept, record)
-        self._untrained = untrained
+        self._untrained, self._model = untrained, state.model
 
     def _check_arguments(self, stored: Document) -> None:
         # A run keeps the divisor that it began with, unless another is asked for.

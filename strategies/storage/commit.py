@@ -9,7 +9,6 @@
 Replacing commit.json is the commit. It holds the digests of the other files, and its own.
 """
 
-import hashlib
 import json
 import re
 from dataclasses import dataclass
@@ -19,6 +18,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fl_dpftrl.files import checked
+from fl_dpftrl.files.checked import digest_of
 from fl_dpftrl.plans import plan_file
 from fl_dpftrl.plans.plan import Plan
 
@@ -81,14 +82,9 @@ class Commit:
         if name not in self.header["files"]:
             return []
         file_name, digest = self.header["files"][name]
-        with open(self.path / file_name, "rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-                raise damaged(self.path / file_name)
-            file.seek(0)
-            arrays = []
-            while file.peek(1):
-                arrays.append(np.lib.format.read_array(file, allow_pickle=False))
-            return arrays
+        if (arrays := checked.read_arrays(self.path / file_name, digest)) is None:
+            raise damaged(self.path / file_name)
+        return arrays
 
     def check(self, name: str, digest: str) -> None:
         digests = self.header["digests"]
@@ -97,23 +93,10 @@ class Commit:
             raise damaged(self.path / name)
 
 
-def sealed(header: Document) -> bytes:
-    """The contents of commit.json."""
-    return json.dumps({"sha256": digest_of(json.dumps(header).encode()), "header": header}).encode()
-
-
 def unsealed(data: bytes, file: Path) -> Document:
-    try:
-        header: Document = json.loads(data)["header"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise damaged(file) from error
-    if sealed(header) != data:
+    if (header := checked.unsealed(data)) is None:
         raise damaged(file)
     return header
-
-
-def digest_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 def chained(digest: str, line: bytes) -> str:

@@ -6,12 +6,13 @@ from typing import Any
 from flwr.app import Array
 from numpy.typing import NDArray
 
-from fl_dpftrl.aggregation.noise import NoiseState, changed_buffers
+from fl_dpftrl.aggregation.filtering import changed_rows
+from fl_dpftrl.aggregation.noise import NoiseState
+from fl_dpftrl.aggregation.randomness import derive
 from fl_dpftrl.strategies.model.layout import Layout
 from fl_dpftrl.strategies.run import caveats
 from fl_dpftrl.strategies.run.settings import Settings
-from fl_dpftrl.strategies.run.state import Released, TrainingState
-from fl_dpftrl.strategies.selection.history import History
+from fl_dpftrl.strategies.run.state import Released, TrainingState, history_of
 from fl_dpftrl.strategies.storage.commit import Commit, Document
 
 
@@ -39,6 +40,7 @@ def encode(
         "dither_keys": {part: [k.hex() for k in n.dithers] for part, n in state.noise.items()},
         "present": [identity.hex() for identity in state.history.present],
         "remarks": state.remarks,
+        "notes": state.notes,
     }
     trained = (array.numpy() for key, array in state.model.items() if key not in untrained)
     new: dict[str, Iterable[NDArray[Any]]] = {"trained": trained}
@@ -49,7 +51,7 @@ def encode(
         kept.append("untrained")
     elif untrained:
         new["untrained"] = (state.model[key].numpy() for key in untrained)
-    changed = changed_buffers(state.plan.factorization, state.round - 1) if state.noise else []
+    changed = changed_rows(state.plan.factorization, state.round - 1) if state.noise else []
     for matrix, rows in matrices.items():
         for place, row in enumerate(rows):
             name = f"{matrix}-{place}"
@@ -66,7 +68,7 @@ def decode(commit: Commit, settings: Settings) -> TrainingState:
     weights = layout.flatten(model)
     for span, values in zip(header["unrounded_spans"], commit.arrays("unrounded"), strict=True):
         weights[slice(*span)] = values
-    history, rounds = History(), commit.rounds()
+    history, rounds = history_of(released.plan, released.notes), commit.rounds()
     for record in rounds:
         cohort = (bytes.fromhex(n) if isinstance(n, str) else n for n in record["cohort"])
         history.record(record["round"], cohort)
@@ -85,6 +87,7 @@ def decode(commit: Commit, settings: Settings) -> TrainingState:
         history=history,
         metrics={record["round"]: record["metrics"] for record in rounds if record["metrics"]},
         remarks=released.remarks,
+        notes=released.notes,
     )
 
 
@@ -100,7 +103,11 @@ def decode_released(commit: Commit) -> Released:
     older = caveats.BEFORE_THE_GRID.format(commit.header["round"])
     if commit.run["format"] < 3 and commit.header["round"] and older not in remarks["not_covered"]:
         remarks["not_covered"] += (older,)
-    return Released(commit.plan(), commit.header["round"], remarks)
+    # Before format 3 a run had no id, and held nobody out.
+    notes = {"run": derive(commit.header["cohort_key"].encode(), "run").hex()[:32], "holdout": ""}
+    return Released(
+        commit.plan(), commit.header["round"], remarks, commit.header.get("notes", notes)
+    )
 
 
 def decode_model(commit: Commit) -> dict[str, Array]:

@@ -5,18 +5,25 @@ import json
 import logging
 import math
 import zipfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fl_dpftrl.files import durable
 from fl_dpftrl.files.lock import LOCK_FILES, read_holder
 from fl_dpftrl.plans.plan import Plan
+from fl_dpftrl.questions.card import model_card
+from fl_dpftrl.questions.scores import Scores
+from fl_dpftrl.questions.statistics import Statistics
 from fl_dpftrl.strategies.run.caveats import with_remarks
+from fl_dpftrl.strategies.run.queries import digest_of_model
+from fl_dpftrl.strategies.run.state import results_of
 from fl_dpftrl.strategies.storage.commit import Commit, Document, is_state_file
+from fl_dpftrl.strategies.storage.encoding import decode_released
 from fl_dpftrl.strategies.storage.reading import read_commit
 
 T = TypeVar("T")
@@ -43,8 +50,8 @@ def read_status(folder: Path) -> Document:
     }
 
 
-def export_model(folder: Path, out: Path) -> tuple[Document, Path]:
-    """Write the last released model to `out`. Return its statement, and the file that holds it."""
+def export_model(folder: Path, out: Path) -> tuple[Document, list[Path]]:
+    """Write the last released model to `out`. Return its statement, and the files beside it."""
     if out.is_dir():
         raise ValueError(f"{out} is a folder. Name a file, such as {out / 'model.npz'}.")
     if out.parent.resolve() == folder.resolve() and (
@@ -55,7 +62,11 @@ def export_model(folder: Path, out: Path) -> tuple[Document, Path]:
     beside, twin = (out.with_name(stem + end) for end in (".statement.json", ".npz"))
     if (twin := out.with_name(stem) if twin == out else twin).is_file():
         raise ValueError(f"{out} would share its statement with {twin}. Choose another name.")
-    model, report = _read(folder, lambda commit: (commit.model(), _progress(commit)))
+    model, report, notes = _read(
+        folder, lambda commit: (commit.model(), _progress(commit), decode_released(commit).notes)
+    )
+    if not model:
+        raise ValueError(f"The run in {folder} has only asked questions, and has no model yet.")
     _check_keys(model)
     out.parent.mkdir(parents=True, exist_ok=True)
     with durable.replacing(out, 0o666) as file:
@@ -69,7 +80,35 @@ def export_model(folder: Path, out: Path) -> tuple[Document, Path]:
         # First, so that a kill never leaves a model beside a smaller ε than its own.
         with durable.replacing(beside, 0o666) as statement_file:
             statement_file.write(json.dumps(report, indent=2, ensure_ascii=False).encode() + b"\n")
-    return report, beside
+    return report, [beside, *_export_answers(out.with_name(stem), model, report, notes)]
+
+
+def _export_answers(
+    stem: Path, model: Mapping[str, NDArray[Any]], report: Document, notes: Mapping[str, Any]
+) -> Iterator[Path]:
+    """The statistics that silos encode with, the scores, and the model card. Stale ones go."""
+    statistics = next(reversed(results_of(notes, "statistics")), None)
+    digest = digest_of_model(model)
+    scores = [
+        {"of_this_model": each["model"] == digest, **each["scores"]}
+        for call in results_of(notes, "scores")
+        for each in call
+    ]
+    titles = {True: "Scores of this model", False: "Scores of another model"}
+    titled = [(titles[own["of_this_model"]], Scores.of_json(own)) for own in scores]
+    texts = {
+        ".statistics.json": statistics and json.dumps(statistics, indent=2),
+        ".scores.json": scores and json.dumps(scores, indent=2),
+        ".card.html": model_card(report, statistics and Statistics.of_json(statistics), titled),
+    }
+    for end, text in texts.items():
+        path = stem.with_name(stem.name + end)
+        if not text:
+            path.unlink(missing_ok=True)
+            continue
+        with durable.replacing(path, 0o666) as file:
+            file.write(text.encode(errors="backslashreplace"))
+        yield path
 
 
 def _check_keys(keys: Collection[str]) -> None:
@@ -85,7 +124,7 @@ def _progress(commit: Commit) -> Document:
     header, plan = commit.header, commit.plan()
     if header["round"] == plan.rounds and commit.run["format"] > 1:
         _warn_of_leftovers(commit)
-    epsilon = plan.epsilon_after(header["round"])
+    epsilon = decode_released(commit).epsilon
     return {
         "rounds_done": header["round"],
         "rounds": plan.rounds,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fl_dpftrl.files import durable
+from fl_dpftrl.files.checked import digest_of
 from fl_dpftrl.strategies.storage.commit import (
     ARRAY_FILE,
     FORMAT,
@@ -17,7 +18,6 @@ from fl_dpftrl.strategies.storage.commit import (
     Commit,
     DamagedFolderError,
     damaged,
-    digest_of,
     is_state_file,
     unsealed,
 )

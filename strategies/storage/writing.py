@@ -1,18 +1,16 @@
 """Makes a folder's commits, in an order that a kill at any moment leaves whole."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from fl_dpftrl.files import durable
+from fl_dpftrl.files.checked import digest_of, sealed, write_arrays
 from fl_dpftrl.plans import plan_file
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.strategies.storage.commit import (
@@ -25,9 +23,7 @@ from fl_dpftrl.strategies.storage.commit import (
     RUN,
     Document,
     chained,
-    digest_of,
     is_state_file,
-    sealed,
 )
 from fl_dpftrl.strategies.storage.reading import standing
 
@@ -90,7 +86,9 @@ class CommitWriter:
             try:
                 for name, arrays in new.items():
                     file = f"{name}.{header['round']}.arrays"
-                    header["files"][name] = file, _write_arrays(self._path / file, arrays)
+                    if self.header["files"].get(name, [""])[0] == file:  # It is still in use.
+                        file = f"{name}-again.{header['round']}.arrays"
+                    header["files"][name] = file, write_arrays(self._path / file, arrays)
                 if record is not None:
                     self._append(header, json.dumps(record).encode() + b"\n")
                 durable.sync_folder(self._path)
@@ -157,17 +155,3 @@ def _state_files(path: Path) -> list[Path]:
 def _replace(path: Path, data: bytes) -> None:
     with durable.replacing(path) as file:
         file.write(data)
-
-
-def _write_arrays(path: Path, arrays: Iterable[NDArray[Any]]) -> str:
-    digest = hashlib.sha256()
-    with durable.writing(path) as file:
-
-        def write(data: bytes) -> None:
-            digest.update(data)
-            file.write(data)
-
-        for array in arrays:
-            # Given a real file, NumPy writes around Python, and can miss that the disk is full.
-            np.save(SimpleNamespace(write=write), array, allow_pickle=False)
-    return digest.hexdigest()

@@ -1,16 +1,31 @@
 """Flower's messages: who is connected, which replies answer ours, and what they hold."""
 
 import secrets
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 
-from flwr.app import ArrayRecord, Message, Metadata, MetricRecord, RecordDict
+from flwr.app import (
+    ArrayRecord,
+    ConfigRecord,
+    Message,
+    MessageType,
+    Metadata,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.serverapp import Grid
 
 from fl_dpftrl import flower_private
 from fl_dpftrl.strategies.model.layout import UnusableReplyError
-from fl_dpftrl.strategies.run.collector import Reply
+from fl_dpftrl.strategies.run.collector import Config, Question, Reply
 from fl_dpftrl.strategies.selection.history import Nodes
+
+_HANDLERS = {
+    "round": MessageType.TRAIN,
+    "statistics": MessageType.QUERY,
+    "scores": MessageType.EVALUATE,
+}
 
 
 def connected_nodes(grid: Grid) -> Nodes:
@@ -25,12 +40,24 @@ class Batch:
     def __init__(
         self, server_round: int, content: RecordDict, node_ids: Collection[int], message_type: str
     ) -> None:
-        group_id = f"{server_round}-{secrets.token_hex(8)}"  # A SuperNode logs it as the round.
-        self.messages = [
-            Message(content, node_id, message_type, group_id=group_id) for node_id in node_ids
-        ]
-        self._group_id = group_id
-        self._awaited = dict(zip(node_ids, self.messages, strict=True))
+        self._group_id = (
+            f"{server_round}-{secrets.token_hex(8)}"  # A SuperNode logs it as the round.
+        )
+        self._content, self._message_type, self.node_ids = content, message_type, node_ids
+        self.messages: list[Message] = []
+        self._awaited: dict[int, Message] = {}
+        for node_id in node_ids:
+            self.again(node_id)
+
+    def again(self, node_id: int) -> Message:
+        """One more message, whose reply takes the place of any that the node still owes."""
+        message = Message(self._content, node_id, self._message_type, group_id=self._group_id)
+        self.messages.append(message)
+        self._awaited[node_id] = message
+        return message
+
+    def answers(self, reply: Message) -> bool:
+        return reply.has_content() and reply.metadata.group_id == self._group_id
 
     def _claim(self, reply: Metadata) -> bool:
         """True for the first reply to each message, and for nothing else."""
@@ -54,6 +81,24 @@ class Batch:
             else:
                 yield Reply(node, reply.content if first else "a repeat, or not asked for")
             del reply  # Before the next one arrives.
+
+
+@dataclass(frozen=True, repr=False)
+class Envelope:
+    """All of a request but our entries in its config, which make it a round or a question."""
+
+    records: Mapping[str, ArrayRecord]
+    config: Config
+    timeout: float | None
+    question: Question | None = None
+    config_name: str = "config"
+
+    def batch(self, server_round: int, entries: Config, node_ids: Collection[int]) -> Batch:
+        content = RecordDict(
+            {**self.records, self.config_name: ConfigRecord({**self.config, **entries})}
+        )
+        kind = self.question.kind if self.question else "round"
+        return Batch(server_round, content, node_ids, _HANDLERS[kind])
 
 
 def senders(sent: Iterable[Message]) -> Callable[[Metadata], int]:

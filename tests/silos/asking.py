@@ -45,7 +45,7 @@ def sum_of(arrays, ids, gradients, *, keys=None, silo=None, **options):
     message = message_with(arrays, request.entries())
     size = sum(np.prod(message.content["arrays"][key].shape, dtype=int) for key in keys)
     reply = answer(message, ids=ids, gradients=gradients, **silo or {})
-    return read_sum(reply.content, OPENER, request, size)
+    return read_sum(reply.content, OPENER, size)
 
 
 def rehearsal_of(arrays, ids, gradients, **options):

@@ -37,7 +37,7 @@ def test_a_request_of_another_version_is_refused():
 def test_opening_gives_every_bit_back():
     total = np.array([5e-324, -0.0, 1 / 3])
     reply = over_the_wire(protocol.write_sum(sent(), total))
-    assert protocol.read_sum(reply.content, OPENER, REQUEST, 3).tobytes() == total.tobytes()
+    assert protocol.read_sum(reply.content, OPENER, 3).tobytes() == total.tobytes()
 
 
 def test_only_the_key_of_the_request_opens_a_reply():
@@ -47,7 +47,7 @@ def test_only_the_key_of_the_request_opens_a_reply():
     stored += message_to_proto(reply).SerializeToString()
     assert total[:1].tobytes() not in stored
     with pytest.raises(UnusableSumError, match="not sealed"):
-        protocol.read_sum(reply.content, Opener(), REQUEST, 64)
+        protocol.read_sum(reply.content, Opener(), 64)
 
 
 def test_two_replies_with_one_sum_share_no_object_that_flower_stores():
@@ -63,8 +63,7 @@ def test_two_replies_with_one_sum_share_no_object_that_flower_stores():
 
 
 def test_a_sum_outside_the_ball_is_projected_onto_it():
-    reply = protocol.write_sum(sent(), np.array([300.0, 0.0, -400.0]))
-    assert protocol.read_sum(reply.content, OPENER, REQUEST, 3) == pytest.approx([6, 0, -8])
+    assert protocol.within(np.array([300.0, 0.0, -400.0]), 10) == pytest.approx([6, 0, -8])
 
 
 def edited(edit):
@@ -91,7 +90,7 @@ def edited(edit):
 )
 def test_any_other_reply_is_refused_with_its_reason(reply, reason):
     with pytest.raises(UnusableSumError, match=reason):
-        protocol.read_sum(reply.content, OPENER, REQUEST, 3)
+        protocol.within(protocol.read_sum(reply.content, OPENER, 3), 10)
 
 
 def test_a_rehearsal_crosses_the_wire_whole():

@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 
 from fl_dpftrl import flower_private as flower
 from fl_dpftrl.silos import generators
-from fl_dpftrl.silos.findings import log as silo_log
+from fl_dpftrl.silos.own_log import log as silo_log
 from fl_dpftrl.simulations.learners.seeding import seed_generators
 from fl_dpftrl.simulations.network.nodes import Node, train_message, weighing
 

@@ -20,9 +20,9 @@ nothing wraps around.
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, cast
+from typing import ClassVar, Self, cast
 
 import numpy as np
 from flwr.app import Array, ConfigRecord, RecordDict
@@ -35,7 +35,7 @@ from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.parts.vote import was_clipped
 from fl_dpftrl.strategies.model.layout import Layout, UnusableReplyError
 from fl_dpftrl.strategies.run.caveats import SECURE_AGGREGATION, Caveats
-from fl_dpftrl.strategies.run.collector import Sums, Tally
+from fl_dpftrl.strategies.run.collector import Config, Question, Sums, Tally
 from fl_dpftrl.strategies.run.state import TrainingState
 from fl_dpftrl.strategies.selection.contract import Cohort
 from fl_dpftrl.strategies.transport.messages import arrays_of, metrics_of
@@ -134,26 +134,30 @@ class SecureSum:
 
     release_client_metrics: bool
     caveats: ClassVar[Caveats] = SECURE_AGGREGATION
+    adds_noise: ClassVar[bool] = True
 
     def working_bytes(self, state: TrainingState) -> int:
         """Flower holds the cohort's masked vectors at once."""
         return (state.cohort + 4) * 8 * state.layout.size
 
-    def open(self, state: TrainingState, cohort: Cohort) -> "_Collection":
+    def open(
+        self, state: TrainingState, cohort: Cohort, config: Config, question: Question | None = None
+    ) -> "_Collection":
         frozen, levels = list(state.layout.untrained(state.model)), levels_for(state.cohort)
         terms = state.clipping_norm, levels, frozen, state.vector, self.release_client_metrics
-        return _Collection(state, Encoding(*terms))
+        encoding = Encoding(*terms)
+        ours = {"server-round": state.round + 1, "clipping_norm": state.clipping_norm}
+        return _Collection(
+            state, encoding, {**config, **ours, KEY: encoding.dumps()}, cohort.node_ids
+        )
 
 
 @dataclass(frozen=True, repr=False)
 class _Collection:
     state: TrainingState
     encoding: Encoding
-
-    @property
-    def config(self) -> dict[str, Any]:
-        ours = {"server-round": self.state.round + 1, "clipping_norm": self.state.clipping_norm}
-        return ours | {KEY: self.encoding.dumps()}
+    config: Config
+    node_ids: Sequence[int]
 
     def collect(self, replies: Iterable[tuple[int | str, RecordDict]], tally: Tally) -> Sums:
         layout, tally.clipped = self.state.layout, 0

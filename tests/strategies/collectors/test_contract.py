@@ -51,7 +51,7 @@ def collect(request):
     def collect(*updates, junk=()):
         run = make()._run
         state = run.begin(MODEL)
-        collection, tally = run.collector.open(state, Cohort((), 5)), Tally()
+        collection, tally = run.collector.open(state, Cohort((), 5), {}), Tally()
         assert collection.config["server-round"] == 1
         updates = [np.array(update, float) for update in updates]
         replies = replies_of(state, dict(collection.config), updates) if updates else []

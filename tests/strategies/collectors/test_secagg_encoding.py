@@ -32,7 +32,7 @@ def test_rounding_away_from_zero_leaves_the_vector_in_the_unit_ball(cohort, dtyp
         monkeypatch.setattr(np.random, "rand", lambda *_, draws=outward: draws)
         levels = quantize([vector], 1.0, encoding.levels)
         mean = dequantize(levels, 1.0, encoding.levels)
-        (updates, parts), _ = encoding.decode(Layout(sent), mean, 1)
+        (updates, parts, *_), _ = encoding.decode(Layout(sent), mean, 1)
 
         norm = np.linalg.norm(updates) / encoding.clipping_norm
         assert 1 - 4 * size**0.5 / encoding.levels - 1e-6 < norm <= 1

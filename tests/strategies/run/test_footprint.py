@@ -14,7 +14,7 @@ from tests.strategies.storage.folders import every_step_copied
 
 def foretell(strategy, model):
     state = strategy._run.order.attach(model)
-    return footprint(state, strategy._run.collector.working_bytes(state))
+    return footprint(state, strategy._run.collector)
 
 
 @pytest.mark.parametrize("mechanism", ["banded", "blt"])

@@ -1,0 +1,1 @@
+"""Silos that do not trust the server. To review the protocol, start with `member`."""

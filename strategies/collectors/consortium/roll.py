@@ -1,0 +1,182 @@
+"""Which node is which silo. A node is greeted before it is asked anything, and again if it fails.
+
+Nothing here bears on ε. A wrong answer can only spoil a round.
+"""
+
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fl_dpftrl.silos import protocol
+from fl_dpftrl.silos.consortium import masks
+from fl_dpftrl.silos.consortium.calls import Call
+from fl_dpftrl.silos.folder.membership import Consortium
+from fl_dpftrl.strategies.collectors.consortium import requests
+from fl_dpftrl.strategies.run.operator_log import log, shortened
+from fl_dpftrl.strategies.run.state import TrainingState
+from fl_dpftrl.strategies.run.store import Store
+from fl_dpftrl.strategies.selection.history import Nodes
+from fl_dpftrl.strategies.transport.exchange import exchange
+from fl_dpftrl.strategies.transport.messages import Batch, Envelope
+
+STRANGER = "it is no silo of this consortium"
+_ASKS = 3
+_POLL_SECONDS, _GREET_AGAIN_SECONDS = 0.25, 10.0
+_FAREWELL_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    nonce: str
+
+
+class Greeting:
+    """A call that asks whether a silo would answer, and has it prove which silo it is."""
+
+    def __init__(self, consortium: Consortium, call: Call) -> None:
+        self._keys, self._key = consortium.keys, X25519PrivateKey.generate()
+        challenge = self._key.public_key().public_bytes_raw()
+        self.call = replace(call, asker=socket.gethostname(), challenge=challenge)
+
+    def member(self, content: RecordDict | str) -> Member | None:
+        word = _word(content, "greeting")
+        name, nonce = str(word.get("name")), str(word.get("nonce"))
+        public = self._keys.get(name)
+        if public and word.get("proof") == masks.proof(self._key, public, public, nonce.encode()):
+            return Member(name, nonce)
+        return None
+
+
+class Roll:
+    """The courier of a consortium. It waits `patience` seconds for a silo to come back."""
+
+    def __init__(self, consortium: Consortium, patience: float, store: Store) -> None:
+        self.consortium, self._patience, self._store = consortium, patience, store
+        self.members: dict[int, Member] = {}
+        self.refusals: dict[int, str] = {}
+        self._greet_after: dict[int, float] = {}
+        self._greeting: tuple[Call, Envelope] | None = None
+
+    def connected(self, grid: Grid, state: TrainingState, envelope: Envelope) -> Nodes:
+        call = requests.greeting(self.consortium, state, envelope.question)
+        # What a silo would refuse depends on what is asked, and not on the round.
+        if not self._greeting or _subject(self._greeting[0]) != _subject(call):
+            self.members, self.refusals, self._greet_after = {}, {}, {}
+        self._greeting = call, envelope
+        self._call(grid)
+        return {member.name.encode(): node for node, member in self.members.items()}
+
+    @property
+    def doubled(self) -> list[str]:
+        counts = Counter(member.name for member in self.members.values())
+        return [name for name, count in counts.items() if count > 1]
+
+    def deliver(
+        self, grid: Grid, messages: Iterable[Message], batch: Batch | None, timeout: float | None
+    ) -> Iterator[Message]:
+        """The same request gets the same bytes again, so asking again is free."""
+        if batch is None:
+            raise RuntimeError("A consortium's silos answer only a round that is configured.")
+        owing = {self.members[node].name for node in batch.node_ids if node in self.members}
+        messages = list(messages)
+        for attempt in range(1, _ASKS + 1):
+            asked = {
+                m.metadata.dst_node_id: self.members.get(m.metadata.dst_node_id) for m in messages
+            }
+            self._awaiting(owing)
+            for reply in exchange(grid, messages, timeout):
+                if batch.answers(reply) and (member := asked.pop(reply.metadata.src_node_id, None)):
+                    owing.discard(member.name)
+                    self._awaiting(owing)
+                yield reply
+                del reply  # Before the next one arrives.
+            for node in asked:
+                self.members.pop(node, None)
+            if not owing or attempt == _ASKS:
+                break
+            log.warning("Waiting to ask %s again.", ", ".join(sorted(owing)))
+            if not (messages := [batch.again(node) for node in self._returned(grid, owing)]):
+                break
+        self._awaiting(set())
+
+    def farewell(self, grid: Grid, state: TrainingState, envelope: Envelope) -> str | None:
+        """A silo that is away now can close the run itself."""
+        if (call := requests.farewell(state)) is None:
+            return None
+        batch = envelope.batch(call.server_round, call.entries(), list(grid.get_node_ids()))
+        seconds = min(
+            _FAREWELL_SECONDS if envelope.timeout is None else envelope.timeout, _FAREWELL_SECONDS
+        )
+        replies = batch.first_replies(exchange(grid, batch.messages, seconds))
+        told = {_word(content, "ended").get("name") for _, content in replies}
+        if untold := [name for name in self.consortium.keys if name not in told]:
+            log.warning(
+                "%s could not be told that the run is over, and may still hold its sums. There, "
+                "`fl-dpftrl silo close FOLDER %s` deletes them.",
+                *(", ".join(untold), call.run),
+            )
+        return call.kind
+
+    def _returned(self, grid: Grid, owing: set[str]) -> list[int]:
+        """The nodes of those silos, once all are back or the wait is over."""
+        deadline = time.monotonic() + self._patience
+        while True:
+            self._call(grid)
+            back = {m.name: node for node, m in self.members.items() if m.name in owing}
+            if back.keys() == owing or time.monotonic() >= deadline:
+                return list(back.values())
+            time.sleep(_POLL_SECONDS)
+
+    def _call(self, grid: Grid) -> None:
+        online = set(grid.get_node_ids())
+        self.members = {node: m for node, m in self.members.items() if node in online}
+        self.refusals = {node: why for node, why in self.refusals.items() if node in online}
+        now, before = time.monotonic(), set(self.members)
+        self._greet(grid, [n for n in online - before if self._greet_after.get(n, 0) <= now])
+        # A silo that has restarted leaves its old id behind for a while. Only a twin answers.
+        doubled = self.doubled
+        if before != set(self.members):
+            self._greet(grid, [n for n in before if self.members[n].name in doubled])
+
+    def _greet(self, grid: Grid, nodes: list[int]) -> None:
+        if not (nodes and self._greeting):
+            return
+        greeting, envelope = Greeting(self.consortium, self._greeting[0]), self._greeting[1]
+        batch = envelope.batch(greeting.call.server_round, greeting.call.entries(), sorted(nodes))
+        self._awaiting(self.consortium.keys.keys() - {m.name for m in self.members.values()})
+        answers = dict(batch.first_replies(exchange(grid, batch.messages, envelope.timeout)))
+        self._awaiting(set())
+        for node in nodes:
+            content = answers.get(node, "it did not answer in time")
+            known = self.refusals.pop(node, None)
+            if member := greeting.member(content):
+                self.members[node] = member
+                continue
+            self.members.pop(node, None)
+            reason = content if isinstance(content, str) else STRANGER
+            self.refusals[node] = f"Node {node}: {shortened(reason, 600)}"
+            self._greet_after[node] = time.monotonic() + _GREET_AGAIN_SECONDS * bool(known)
+            if self.refusals[node] != known:
+                log.warning("%s", self.refusals[node])
+
+    def _awaiting(self, names: set[str]) -> None:
+        self._store.waiting(f"for {', '.join(sorted(names)[:10])} to answer" if names else None)
+
+
+def _subject(call: Call) -> tuple[Any, ...]:
+    return call.run, call.kind, call.keys, call.vector * (call.kind != "round")
+
+
+def _word(content: RecordDict | str, kind: str) -> dict[str, Any]:
+    try:
+        return {} if isinstance(content, str) else dict(protocol.marked(content, kind))
+    except protocol.UnusableSumError:
+        return {}
