@@ -3,6 +3,7 @@
 Nothing here bears on ε. A wrong answer can only spoil a round.
 """
 
+import math
 import socket
 import time
 from collections import Counter
@@ -28,7 +29,7 @@ from fl_dpftrl.strategies.transport.messages import Batch, Envelope
 
 STRANGER = "it is no silo of this consortium"
 _ASKS = 3
-_POLL_SECONDS, _GREET_AGAIN_SECONDS = 0.25, 10.0
+_POLL_SECONDS, _LONGEST_PAUSE = 0.25, 600.0
 _FAREWELL_SECONDS = 120.0
 
 
@@ -63,6 +64,8 @@ class Roll:
         self.members: dict[int, Member] = {}
         self.refusals: dict[int, str] = {}
         self._greet_after: dict[int, float] = {}
+        self._slowest = math.inf
+        """The longest that silos have taken to answer a greeting, if any have."""
         self._greeting: tuple[Call, Envelope] | None = None
 
     def connected(self, grid: Grid, state: TrainingState, envelope: Envelope) -> Nodes:
@@ -152,7 +155,16 @@ class Roll:
         greeting, envelope = Greeting(self.consortium, self._greeting[0]), self._greeting[1]
         batch = envelope.batch(greeting.call.server_round, greeting.call.entries(), sorted(nodes))
         self._awaiting(self.consortium.keys.keys() - {m.name for m in self.members.values()})
-        answers = dict(batch.first_replies(exchange(grid, batch.messages, envelope.timeout)))
+        timeout, began = (
+            math.inf if envelope.timeout is None else envelope.timeout,
+            time.monotonic(),
+        )
+        if self._greet_after.keys() >= {*nodes}:  # Or a node that hangs would hold up every round.
+            timeout = min(timeout, self._patience + 3 * self._slowest)
+        answers = dict(batch.first_replies(exchange(grid, batch.messages, timeout)))
+        took = time.monotonic() - began
+        if answers.keys() >= {*nodes}:
+            self._slowest = took if self._slowest == math.inf else max(self._slowest, took)
         self._awaiting(set())
         for node in nodes:
             content = answers.get(node, "it did not answer in time")
@@ -163,7 +175,9 @@ class Roll:
             self.members.pop(node, None)
             reason = content if isinstance(content, str) else STRANGER
             self.refusals[node] = f"Node {node}: {shortened(reason, 600)}"
-            self._greet_after[node] = time.monotonic() + _GREET_AGAIN_SECONDS * bool(known)
+            self._greet_after[node] = time.monotonic() + min(10 * took, _LONGEST_PAUSE) * bool(
+                known
+            )
             if self.refusals[node] != known:
                 log.warning("%s", self.refusals[node])
 
