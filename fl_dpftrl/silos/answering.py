@@ -11,12 +11,12 @@ from flwr.app import Message
 
 from fl_dpftrl.questions.statistics import Statistics
 from fl_dpftrl.silos import protocol
+from fl_dpftrl.silos.computing.predicting import Predictions
+from fl_dpftrl.silos.computing.sources import Gradients
 from fl_dpftrl.silos.consortium import member
 from fl_dpftrl.silos.folder.book import Book
 from fl_dpftrl.silos.own_log import log
-from fl_dpftrl.silos.predicting import Predictions
 from fl_dpftrl.silos.records import Records, Task
-from fl_dpftrl.silos.sources import Gradients
 
 MAX_ROWS = 64
 

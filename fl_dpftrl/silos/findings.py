@@ -10,12 +10,12 @@ import numpy as np
 
 from fl_dpftrl.aggregation.randomness import keystream, new_key, sample
 from fl_dpftrl.silos.choosing import People, Table
+from fl_dpftrl.silos.computing.forms import on_host, only
+from fl_dpftrl.silos.computing.slots import Call
+from fl_dpftrl.silos.computing.sources import Adapter, Arrays, Gradients, Source, source_of
+from fl_dpftrl.silos.computing.summing import GradientSum
 from fl_dpftrl.silos.own_log import NOT_COVERED, log
-from fl_dpftrl.silos.parts import on_host, only
-from fl_dpftrl.silos.protocol import Rehearsal, Request
-from fl_dpftrl.silos.slots import Call
-from fl_dpftrl.silos.sources import Adapter, Arrays, Gradients, Source, source_of
-from fl_dpftrl.silos.summing import GradientSum
+from fl_dpftrl.silos.protocol import Findings, Request
 
 _NO_ID = (
     "rows have no string or integer as their id, and are left out. An integer must be below 2**53, "
@@ -55,7 +55,7 @@ def log_failures(table: Table, total: GradientSum) -> None:
 
 def rehearse(
     request: Request, arrays: Arrays, ids: Collection[Any], gradients: Gradients
-) -> Rehearsal:
+) -> Findings:
     """Try one row each of a few people, whatever their group, and drop the sum."""
     table, total = Table.of(ids, request.grouped), GradientSum(request, arrays)
     count = len(table.people)
@@ -95,10 +95,10 @@ def rehearse(
     elif total.first_retry:
         warnings.append(f"{_SLOW} The silo's own log has the details.")
     if errors:
-        return Rehearsal(tuple(errors), tuple(warnings))
+        return Findings(tuple(errors), tuple(warnings))
     ends = np.cumsum([arrays[key].size for key in request.keys])
     sums = zip(request.keys, np.split(total.flat(), ends[:-1]), strict=True)
-    return Rehearsal((), tuple(warnings), tuple(key for key, x in sums if not x.any()))
+    return Findings((), tuple(warnings), tuple(key for key, x in sums if not x.any()))
 
 
 def _works(source: Source, request: Request, arrays: Arrays, person: People) -> bool:
@@ -113,8 +113,8 @@ def _dependence(
     """Errors and warnings from a row's gradient alone, after another row, and beside it."""
 
     def last(call: Call) -> Any:
-        parts, place = source.parts(call).values(), np.array([len(call.rows) - 1])
-        return np.concatenate([on_host(only(part, place).summed()) for part in parts])
+        forms, place = source.forms(call).values(), np.array([len(call.rows) - 1])
+        return np.concatenate([on_host(only(form, place).summed()) for form in forms])
 
     def differ(one: Any, other: Any, share: float) -> bool:
         return bool(np.linalg.norm(one - other) > share * np.linalg.norm(one))

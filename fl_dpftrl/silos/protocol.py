@@ -48,7 +48,7 @@ class Request:
 
     `groups` and `probability` are the plan's `Turns`. `keys` name the trained arrays, in the order
     of the flat sum. `expected_units` is the plan's cohort over the number of silos, and `reply_key`
-    is the public key to seal the reply to. A rehearsal asks for a `Rehearsal` in place of the sum.
+    is the public key to seal the reply to. A rehearsal asks for `Findings` in place of the sum.
     `vector` holds the parts as JSON. `run`, `asker` and `seeded` are for a silo's own budget.
     """
 
@@ -130,7 +130,7 @@ def read_entries(kind: type[T], message: Message) -> T:
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class Findings:
     """What a silo met with a few of its records. It holds no value of a record or a gradient.
 
     `errors` mean that the silo must not train as it is. `warnings` mean that some records would
@@ -180,19 +180,19 @@ def is_seeded(reply: RecordDict) -> bool:
     return bool(marked(reply, "sum").get("seeded"))
 
 
-def write_rehearsal(message: Message, found: Rehearsal) -> Message:
+def write_rehearsal(message: Message, found: Findings) -> Message:
     header, sealed = seal(Request.of(message).reply_key, json.dumps(astuple(found)).encode())
     record = ConfigRecord({"version": VERSION, "kind": "rehearsal", "header": header})
     record["findings"] = sealed
     return Message(RecordDict({MARK: record}), reply_to=message)
 
 
-def read_rehearsal(reply: RecordDict, opener: Opener) -> Rehearsal:
+def read_rehearsal(reply: RecordDict, opener: Opener) -> Findings:
     """Raises an UnusableSumError if the silo did not use `answer`."""
     record = marked(reply, "rehearsal")
     data = _opened(opener, record, record.get("findings"))
     try:
-        return Rehearsal(*(tuple(map(str, lines)) for lines in json.loads(data)))
+        return Findings(*(tuple(map(str, lines)) for lines in json.loads(data)))
     except (ValueError, TypeError):
         raise UnusableSumError("the reply is not a whole rehearsal") from None
 

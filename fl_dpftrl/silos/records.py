@@ -17,9 +17,9 @@ from fl_dpftrl.parts.cells import column_of
 from fl_dpftrl.parts.contract import Part, Units
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.silos import choosing, findings, protocol
-from fl_dpftrl.silos.predicting import Predictions, predict
-from fl_dpftrl.silos.sources import Arrays, Gradients, source_of
-from fl_dpftrl.silos.summing import GradientSum
+from fl_dpftrl.silos.computing.predicting import Predictions, predict
+from fl_dpftrl.silos.computing.sources import Arrays, Gradients, source_of
+from fl_dpftrl.silos.computing.summing import GradientSum
 
 # Totals are taken over so many rows at a time, which bounds their rounding and their memory.
 _ROWS_AT_A_TIME = 1 << 16
@@ -118,9 +118,9 @@ class Records:
             total += task.vector.sum_of(units)
         return total
 
-    def rehearse(self, task: Task) -> protocol.Rehearsal:
+    def rehearse(self, task: Task) -> protocol.Findings:
         if self.gradients is None or task.request.kind != "round":
-            return protocol.Rehearsal()
+            return protocol.Findings()
         return findings.rehearse(task.request, task.models[0], self.ids, self.gradients)
 
     def _gradients(self, task: Task, table: choosing.Table, key: bytes) -> Doubles:

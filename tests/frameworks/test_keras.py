@@ -5,8 +5,8 @@ import tensorflow as tf
 from keras import layers
 
 from fl_dpftrl.frameworks import keras as adapter
-from fl_dpftrl.silos.parts import Outer
-from fl_dpftrl.silos.slots import Call
+from fl_dpftrl.silos.computing.forms import Outer
+from fl_dpftrl.silos.computing.slots import Call
 from tests.silos import company
 from tests.silos.asking import clipped_sum, sum_of
 from tests.strategies.federation import flat, values
@@ -117,7 +117,7 @@ def test_a_dense_layers_gradients_are_never_built_and_a_bad_record_loses_only_it
     assert total == pytest.approx(clipped_sum(others, range(10), 1.0), abs=2e-3)
     with gradients.open(values(sent), list(sent), b"key") as source:
         assert isinstance(
-            source.parts(Call.alone(np.arange(2), np.arange(2)))["dense/kernel"], Outer
+            source.forms(Call.alone(np.arange(2), np.arange(2)))["dense/kernel"], Outer
         )
 
 

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset, default_collate
 
 from fl_dpftrl.frameworks import pytorch
-from fl_dpftrl.silos.summing import margin
+from fl_dpftrl.silos.computing.summing import margin
 from tests.pytorch import models
 from tests.silos.asking import clipped_sum, rehearsal_of, sum_of
 from tests.strategies.federation import flat, record, values

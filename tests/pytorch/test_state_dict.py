@@ -1,6 +1,8 @@
 """PyTorch is not in .venv, so pytest ignores this folder. .ci/pytorch installs it and runs it."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -79,3 +81,19 @@ def test_pytorch_itself_refuses_to_hand_flower_bfloat16():
     model, _ = make_model(torch.bfloat16)
     with pytest.raises(TypeError, match="BFloat16"):
         ArrayRecord(model.state_dict())
+
+
+def test_arrays_and_load_work_when_pytorch_s_private_names_are_gone():
+    program = """
+import sys, torch
+sys.modules["fl_dpftrl.frameworks.pytorch.private"] = None
+from fl_dpftrl.frameworks import pytorch
+one, other = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+pytorch.load(other, pytorch.arrays(one))
+assert other.weight.equal(one.weight)
+print("loaded")
+pytorch.gradients(one, torch.nn.MSELoss(), [])
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "loaded\n"
+    assert "ModuleNotFoundError" in done.stderr

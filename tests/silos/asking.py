@@ -6,10 +6,10 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, RecordDict
 
 from fl_dpftrl.silos import answer
-from fl_dpftrl.silos.parts import Dense
+from fl_dpftrl.silos.computing.forms import Dense
+from fl_dpftrl.silos.computing.sources import Adapter, Source
 from fl_dpftrl.silos.protocol import Request, read_rehearsal, read_sum
 from fl_dpftrl.silos.sealing import Opener
-from fl_dpftrl.silos.sources import Adapter, Source
 
 OPENER = Opener()
 # Every record in every round, and a norm that clips nothing.

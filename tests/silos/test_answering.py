@@ -5,7 +5,7 @@ import pytest
 from flwr.common.serde import message_to_proto
 
 from fl_dpftrl.silos import answer
-from fl_dpftrl.silos.protocol import MARK, Rehearsal, read_rehearsal
+from fl_dpftrl.silos.protocol import MARK, Findings, read_rehearsal
 from tests.silos.asking import OPENER, Adapted, Stored, message_with, rehearsal_of, request_of
 
 VALUES = np.random.default_rng(0).normal(size=(20, 2))
@@ -85,7 +85,7 @@ def test_a_rehearsal_tries_rows_although_a_round_might_draw_none():
 
     arrays = {"w": np.zeros(2), "b": np.float32(0)}
     found = rehearsal_of(arrays, range(20), gradients, probability=1e-15)
-    assert found == Rehearsal(unchanged=("b",))
+    assert found == Findings(unchanged=("b",))
 
 
 def fails_alone(_, rows):
@@ -116,7 +116,7 @@ def test_a_rehearsal_finds_a_broken_app(gradients, finding):
 def test_a_rehearsal_takes_dropout_for_no_fault():
     rng = np.random.default_rng(0)
     found = rehearsal_of({"w": np.zeros(2)}, range(20), lambda _, r: {"w": rng.random((len(r), 2))})
-    assert found == Rehearsal()
+    assert found == Findings()
 
 
 def test_a_rehearsal_takes_rounding_by_place_and_shape_for_no_fault():
@@ -125,7 +125,7 @@ def test_a_rehearsal_takes_rounding_by_place_and_shape_for_no_fault():
             "w": VALUES[rows] * (-1) ** (len(rows) + 1 + 2 * np.arange(len(rows)) // 3)[:, None]
         }
 
-    assert rehearsal_of({"w": np.zeros(2)}, range(20), gradients) == Rehearsal()
+    assert rehearsal_of({"w": np.zeros(2)}, range(20), gradients) == Findings()
 
 
 def test_a_rehearsal_finds_ids_that_are_none():

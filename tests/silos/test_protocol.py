@@ -7,7 +7,7 @@ from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 
 from fl_dpftrl.silos import protocol
-from fl_dpftrl.silos.protocol import MARK, Rehearsal, Request, UnusableSumError
+from fl_dpftrl.silos.protocol import MARK, Findings, Request, UnusableSumError
 from fl_dpftrl.silos.sealing import Opener
 from tests.silos.asking import OPENER, message_with, request_of
 
@@ -58,7 +58,7 @@ def test_two_replies_with_one_sum_share_no_object_that_flower_stores():
     first, second = (objects(protocol.write_sum(sent(), zeros)) for _ in range(2))
     assert len(first) == 8
     assert not first & second
-    first, second = (objects(protocol.write_rehearsal(sent(), Rehearsal())) for _ in range(2))
+    first, second = (objects(protocol.write_rehearsal(sent(), Findings())) for _ in range(2))
     assert not first & second
 
 
@@ -77,7 +77,7 @@ def edited(edit):
     [
         (Message(RecordDict({"arrays": sent().content["arrays"]}), reply_to=sent()), "not made by"),
         (Message(sent().content, reply_to=sent()), "not made by"),
-        (protocol.write_rehearsal(sent(), Rehearsal()), "not a sum"),
+        (protocol.write_rehearsal(sent(), Findings()), "not a sum"),
         (protocol.write_sum(sent(), np.ones(4)), "32 bytes"),
         (protocol.write_sum(sent(), np.array([1, np.nan, 1])), "not finite"),
         (protocol.write_sum(sent(), np.full(3, 1e300)), "not finite"),
@@ -94,6 +94,6 @@ def test_any_other_reply_is_refused_with_its_reason(reply, reason):
 
 
 def test_a_rehearsal_crosses_the_wire_whole():
-    found = Rehearsal(errors=("a", "b"), unchanged=("w",))
+    found = Findings(errors=("a", "b"), unchanged=("w",))
     reply = over_the_wire(protocol.write_rehearsal(sent(), found))
     assert protocol.read_rehearsal(reply.content, OPENER) == found

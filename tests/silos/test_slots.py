@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fl_dpftrl.silos import slots
 from fl_dpftrl.silos.choosing import People
-from fl_dpftrl.silos.parts import Outer
+from fl_dpftrl.silos.computing import slots
+from fl_dpftrl.silos.computing.forms import Outer
 from tests.silos import company
 from tests.silos.asking import Stored, sum_of
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fl_dpftrl.silos.parts import TERMS, Outer
+from fl_dpftrl.silos.computing.forms import TERMS, Outer
 from tests.silos.asking import Adapted, Stored, clipped_sum, sum_of
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from fl_dpftrl.silos import answer
-from fl_dpftrl.silos.parts import Outer
+from fl_dpftrl.silos.computing.forms import Outer
 from fl_dpftrl.simulations.data.federation import Indices
 from fl_dpftrl.simulations.learners.built_in.clients import Clients, as_learned, model_for
 from fl_dpftrl.simulations.learners.built_in.weights import Weights

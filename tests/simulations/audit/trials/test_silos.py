@@ -7,8 +7,8 @@ import pytest
 
 from fl_dpftrl.silos import answer
 from fl_dpftrl.silos.choosing import People
+from fl_dpftrl.silos.computing.summing import GradientSum
 from fl_dpftrl.silos.protocol import Request
-from fl_dpftrl.silos.summing import GradientSum
 from fl_dpftrl.simulations.audit import audit
 from fl_dpftrl.simulations.audit.probes.draws import probe_draws
 from fl_dpftrl.simulations.audit.probes.replies import probe_replies

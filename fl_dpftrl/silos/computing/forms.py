@@ -38,13 +38,13 @@ def on_host(values: Any) -> Any:
     return values if isinstance(values, np.ndarray) else values.cpu().numpy()
 
 
-class Part(Protocol):
+class Form(Protocol):
     """Its fields are its arrays, and nothing else."""
 
     def dense(self) -> Any:
         """One flat gradient for each row."""
 
-    def pooled(self, people: int) -> "Part":
+    def pooled(self, people: int) -> "Form":
         """In float64, with each person's rows, which are consecutive, added up."""
 
     def squares(self) -> Any:
@@ -57,9 +57,9 @@ class Part(Protocol):
         """Add the weighted sum over the people to the flat `total`."""
 
 
-def only(part: Part, chosen: NDArray[np.int64]) -> Part:
-    """The same part for some of its rows or people."""
-    return type(part)(*(_taken(values, chosen) for values in vars(part).values()))
+def only(form: Form, chosen: NDArray[np.int64]) -> Form:
+    """The same form for some of its rows or people."""
+    return type(form)(*(_taken(values, chosen) for values in vars(form).values()))
 
 
 def _taken(values: Any, chosen: NDArray[np.int64]) -> Any:
@@ -77,7 +77,7 @@ class Dense:
     def dense(self) -> Any:
         return self.values.reshape(len(self.values), -1)
 
-    def pooled(self, people: int) -> Part:
+    def pooled(self, people: int) -> Form:
         values = wide(self.values).reshape(people, len(self.values) // people, -1)
         return Dense(values[:, 0] if values.shape[1] == 1 else values.sum(1))
 
@@ -104,7 +104,7 @@ class Outer:
         built = xp.asarray(self.left, dtype=dtype).mT @ xp.asarray(self.right, dtype=dtype)
         return built.reshape(len(built), -1)
 
-    def pooled(self, people: int) -> Part:
+    def pooled(self, people: int) -> Form:
         left, right = (x.reshape(people, -1, x.shape[2]) for x in (self.left, self.right))
         (_, terms, height), width = left.shape, right.shape[2]
         if terms * (height + width) >= height * width or terms > TERMS or height + width > WIDEST:

@@ -13,9 +13,7 @@ from torch.utils.data import DataLoader
 
 from fl_dpftrl import checks
 from fl_dpftrl.frameworks import weights
-from fl_dpftrl.frameworks.torch_checks import refuse_modes
-from fl_dpftrl.frameworks.torch_rows import RowGradients, modules_of
-from fl_dpftrl.silos.sources import CHUNK_ROWS, Adapter, Arrays, Source
+from fl_dpftrl.silos.computing.sources import CHUNK_ROWS, Adapter, Arrays, Source
 
 __all__ = ["arrays", "gradients", "load"]
 
@@ -67,13 +65,15 @@ def gradients(
     batch_size : int
         The most rows that run at once. It limits the memory needed.
     """
+    from fl_dpftrl.frameworks.pytorch.allowed import refuse_mixing
+
     if not callable(loss):
         raise ValueError(f"loss must be a function (outputs, targets), and is {loss!r}.")
     if isinstance(dataset, DataLoader):
         raise ValueError(
             "dataset is a DataLoader. The silo draws its own rows, so give its dataset."
         )
-    _refuse_mixing(model, loss)
+    refuse_mixing(model, loss)
     return _Gradients(model, loss, dataset, checks.whole("batch_size", batch_size))
 
 
@@ -89,44 +89,16 @@ class _Gradients(Adapter):
 
     @contextmanager
     def open(self, arrays: Arrays, keys: Sequence[str], key: bytes) -> Iterator[Source]:
-        _refuse_mixing(self.model, self.loss)
+        from fl_dpftrl.frameworks.pytorch.rows import RowGradients
+
         load(self.model, arrays)
         rows = RowGradients(self.model, self.loss, self.dataset, keys, key, self.batch_size)
-        refuse_modes(rows.device)
         devices = [] if rows.device.type == "cpu" else [rows.device]
         with torch.random.fork_rng(devices, device_type=rows.device.type), torch.enable_grad():
-            yield Source(rows.parts, rows.chunk_rows, rows.overhead())
+            yield Source(rows.forms, rows.chunk_rows, rows.overhead())
 
 
 def _numpy(parameter: torch.Tensor) -> NDArray[Any]:
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     values: NDArray[Any] = parameter.detach().to("cpu", dtype).numpy()
     return values
-
-
-def _refuse_mixing(model: nn.Module, loss: object) -> None:
-    """With one row at a time these would not fail, but would compute something else."""
-    layers = (
-        (f"Layer {name!r} ({type(layer).__name__}) of the {owner}", layer)
-        for owner, root in zip(("model", "loss"), modules_of(model, loss), strict=False)
-        for name, layer in root.named_modules()
-    )
-    for where, layer in layers:
-        if isinstance(layer, torch.jit.ScriptModule):
-            raise ValueError(f"{where} is TorchScript, which hides its state. Use the original.")
-        tracks = getattr(layer, "track_running_stats", False)
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and (layer.training or not tracks):
-            raise ValueError(
-                f"{where} uses the statistics of its batch, which mixes records. Replace it with "
-                "GroupNorm or LayerNorm, or keep its running statistics and call eval() on it."
-            )
-        if tracks and layer.training:
-            raise ValueError(f"{where} keeps statistics of records. Set track_running_stats=False.")
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
-            raise ValueError(f"{where} lets one record rescale weights. Set max_norm=None.")
-        own = layer.parameters(recurse=False)
-        if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in own):
-            raise ValueError(
-                f"{where} has a hook on a parameter's gradient, which a row's own copy of the "
-                "parameter would not run. Do its work in forward."
-            )

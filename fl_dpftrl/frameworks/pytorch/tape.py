@@ -5,7 +5,6 @@ kernels. A tape follows the memory that is computed from its inputs, so whatever
 nothing of the recorded rows. Their values reach Python only through `opaque`, which is played too.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -14,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from fl_dpftrl.frameworks.pytorch import private
 
 # Gives an argument from the tensors that a play has made so far.
 _Getter = Callable[[dict[int, Tensor]], Any]
@@ -41,7 +40,7 @@ class _Step:
     last_uses: list[int] = field(default_factory=list)
 
 
-class Tape(TorchDispatchMode):  # type: ignore[misc]
+class Tape(private.DispatchMode):
     """Enter it to record, call `end`, and `play` it with inputs of the same shapes and strides."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
@@ -52,11 +51,6 @@ class Tape(TorchDispatchMode):  # type: ignore[misc]
         self._last_use: dict[int, int] = {}
         self._paused = False
         self._inputs = [self._follow(x) for x in inputs]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Or recording would import the compiler, which takes seconds. See `uncompiled`."""
-        return False
 
     def end(self, outputs: Sequence[Tensor]) -> None:
         self._outputs = self._getter(list(outputs))
@@ -151,18 +145,14 @@ def opaque(function: Callable[..., Any], *args: Tensor) -> Any:
     It may raise, write to `args`, or return a new tensor or a bool. It must get all that differs
     between calls through `args`. A play in which the bool differs raises OtherBranchError.
     """
-    with temporarily_clear_interpreter_stack():
-        mode, values = _get_current_dispatch_mode(), [x.data for x in args]
+    with private.outside_vmap():
+        mode, values = private.dispatch_mode(), [x.data for x in args]
         return mode.opaque(function, values) if isinstance(mode, Tape) else function(*values)
 
 
 def uncompiled() -> Any:
     """Record in this context. A model can be compiled only once the compiler is imported."""
-    return (
-        torch.compiler.set_stance("force_eager")
-        if "torch._dynamo" in sys.modules
-        else nullcontext()
-    )
+    return torch.compiler.set_stance("force_eager") if private.has_compiler() else nullcontext()
 
 
 def tensors(values: Any) -> Iterator[Tensor]:
@@ -185,8 +175,7 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 @cache
 def _only_views(func: Any) -> bool:
-    unmarked = func is torch.ops.aten._unsafe_view.default
-    return bool(func.is_view or unmarked or torch.Tag.inplace_view in func.tags)
+    return bool(func.is_view or func is private.unsafe_view or torch.Tag.inplace_view in func.tags)
 
 
 @cache
@@ -197,6 +186,6 @@ def _reads_values(func: Any) -> bool:
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    for place, argument in enumerate(func._schema.arguments if func._schema.is_mutable else ()):
+    for place, argument in enumerate(private.schema_of(func).arguments):
         if argument.is_write:
             yield from tensors(args[place] if place < len(args) else kwargs.get(argument.name))

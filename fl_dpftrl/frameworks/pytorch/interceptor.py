@@ -1,7 +1,7 @@
-"""Runs common layers on a whole chunk with shared weights, from inside `torch.func.vmap`.
+"""Checks each operation inside `torch.func.vmap`, and runs common layers with shared weights.
 
-Each tap is an operation that treats its leading axis row by row. It keeps the layer's input, and
-the gradient of its output then gives each row's gradient of the weight.
+Each stand-in is an operation that treats its leading axis row by row. It keeps the layer's input,
+and the gradient of its output then gives each row's gradient of the weight.
 """
 
 from collections import defaultdict
@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch as transforms
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fl_dpftrl.frameworks.torch_checks import (
+from fl_dpftrl.frameworks.pytorch import private
+from fl_dpftrl.frameworks.pytorch.allowed import (
     check_origin,
     check_ranges,
     check_together,
@@ -25,11 +25,11 @@ from fl_dpftrl.frameworks.torch_checks import (
     differs_by_row,
     vouch_for,
 )
-from fl_dpftrl.frameworks.torch_random import RowDraws
-from fl_dpftrl.frameworks.torch_state import Parameters
-from fl_dpftrl.frameworks.torch_tape import NotTogetherError, opaque
-from fl_dpftrl.silos.parts import TERMS, WIDEST, Dense, Outer, Part, ghost_squares, wide
-from fl_dpftrl.silos.slots import RowsDisagreeError
+from fl_dpftrl.frameworks.pytorch.draws import RowDraws
+from fl_dpftrl.frameworks.pytorch.state import Parameters
+from fl_dpftrl.frameworks.pytorch.tape import NotTogetherError, opaque
+from fl_dpftrl.silos.computing.forms import TERMS, WIDEST, Dense, Form, Outer, ghost_squares, wide
+from fl_dpftrl.silos.computing.slots import RowsDisagreeError
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Lookup:
         total = right.new_zeros(*self.table.shape[:2], right.shape[2])
         return total.scatter_add_(1, self.places[..., None].expand_as(right), right).flatten(1)
 
-    def pooled(self, people: int) -> Part:
+    def pooled(self, people: int) -> Form:
         places, width = self.places.reshape(people, -1), self.right.shape[2]
         right, table = self.right.reshape(people, -1, width), self.table[:people]
         terms = places.shape[1]
@@ -71,7 +71,7 @@ class Lookup:
             total.view(-1, terms.shape[1]).index_add_(0, lines, sums)
 
 
-class Taps(TorchFunctionMode):  # type: ignore[misc]
+class Interceptor(TorchFunctionMode):  # type: ignore[misc]
     def __init__(
         self, leaves: Mapping[str, Tensor], originals: Tensor, draws: RowDraws, shared: Parameters
     ) -> None:
@@ -79,7 +79,7 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
         self._leaves, self._rows, self._draws = leaves, len(originals), draws
         self._originals = originals
         self._parameters = shared
-        self._makers: list[Callable[[Tensor], dict[str | None, Part]]] = []
+        self._makers: list[Callable[[Tensor], dict[str | None, Form]]] = []
         self._errors: list[Exception] = []
         self.outputs: list[Any] = []
 
@@ -88,7 +88,7 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
         """`copies` are the trained weights, and `row` the data, as they are inside `vmap`."""
         vouch_for([copies, row])
         self._keys = {id(copy): key for key, copy in copies.items()}
-        self._level = transforms.current_level()
+        self._level = private.current_level()
         try:
             with self:
                 yield
@@ -98,12 +98,12 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
         finally:
             self._errors.clear()
 
-    def parts(self, gradients: Sequence[Tensor | None]) -> defaultdict[str | None, list[Part]]:
-        """Each weight's parts, given the gradients of `outputs`."""
+    def forms(self, gradients: Sequence[Tensor | None]) -> defaultdict[str | None, list[Form]]:
+        """Each weight's forms, given the gradients of `outputs`."""
         found = defaultdict(list)
         for make, gradient in zip(self._makers, gradients, strict=True):
-            for key, part in make(gradient).items() if gradient is not None else ():
-                found[key].append(part)
+            for key, form in make(gradient).items() if gradient is not None else ():
+                found[key].append(form)
         self._makers.clear()
         self.outputs.clear()
         return found
@@ -119,31 +119,31 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if transforms.maybe_current_level() != self._level:
+        if private.maybe_current_level() != self._level:
             raise NotTogetherError("The model uses a transform of its own.")
         for x in decisive(func, [args, kwargs]):
             opaque(_align, self._whole(x), self._originals)
         check_ranges(func, args, kwargs)
         if self._parameters.written_by(func, args, kwargs):
             raise NotTogetherError("The model writes to a parameter that all rows share.")
-        if func is functional.multi_head_attention_forward:  # Its own operations are tapped.
+        if func is functional.multi_head_attention_forward:  # Its own operations are intercepted.
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
-        for owner, stand_ins in ((self, _TAPS), (self._draws, _DRAWS)):
+        for owner, stand_ins in ((self, _LAYERS), (self._draws, _DRAWS)):
             if func in stand_ins and (out := stand_ins[func](owner, *args, **kwargs)) is not None:
                 return out
         check_together(func, [args, kwargs])
         return func(*args, **kwargs)
 
     def _whole(self, x: Tensor) -> Tensor:
-        return transforms._remove_batch_dim(x, self._level, self._rows, 0)
+        return private.remove_batch_dim(x, self._level, self._rows, 0)
 
     def _run(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Leave `vmap` and enter it again, as it does itself.
 
         The public way, an `autograd.Function` with a rule, took a sixth of an MLP's whole step.
         """
-        return transforms._add_batch_dim(function(self._whole(x)), 0, self._level)
+        return private.add_batch_dim(function(self._whole(x)), 0, self._level)
 
     def _key(self, weight: Tensor | None) -> str | None:
         return self._keys.get(id(weight))
@@ -152,19 +152,19 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
         key = self._key(weight)
         return weight if key is None else self._leaves[key]
 
-    def _tappable(self, weight: Tensor, bias: Tensor | None) -> bool:
+    def _shareable(self, weight: Tensor, bias: Tensor | None) -> bool:
         """A computed bias might differ by row."""
         plain = bias is None or self._key(bias) is not None or isinstance(bias, torch.nn.Parameter)
         return self._key(weight) is not None and plain and torch.is_grad_enabled()
 
     def _keep(
-        self, given: Tensor, x: Tensor, out: Tensor, make: Callable[..., dict[str | None, Part]]
+        self, given: Tensor, x: Tensor, out: Tensor, make: Callable[..., dict[str | None, Form]]
     ) -> None:
         """`x` is made from `given`. Whether it is a copy can depend on the number of rows."""
-        given, x, version = given.detach(), x.detach(), given._version
+        given, x, version = given.detach(), x.detach(), private.version_of(given)
 
-        def checked(gradient: Tensor) -> dict[str | None, Part]:
-            if given._version != version:
+        def checked(gradient: Tensor) -> dict[str | None, Form]:
+            if private.version_of(given) != version:
                 raise RuntimeError("A layer's input was changed in place after the layer used it.")
             return make(x, gradient)
 
@@ -178,12 +178,12 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
         # Outside `vmap`, one number for each row would pass for one row's features.
         if input.ndim == 0 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
             return None
-        if not self._tappable(weight, bias):
+        if not self._shareable(weight, bias):
             return None
         weight_key, bias_key = self._key(weight), self._key(bias)
         matrix, offset = self._shared(weight), self._shared(bias)
 
-        def make(x: Tensor, gradient: Tensor) -> dict[str | None, Part]:
+        def make(x: Tensor, gradient: Tensor) -> dict[str | None, Form]:
             gradient = gradient.reshape(*x.shape[:2], -1).to(x.dtype)
             outer = Outer(x, gradient) if flipped else Outer(gradient, x)
             return {weight_key: outer} | (
@@ -217,14 +217,14 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
         axes: int,
     ) -> Tensor | None:
         batched = input.ndim == weight.ndim == axes + 2
-        if not self._tappable(weight, bias) or not batched or isinstance(padding, str):
+        if not self._shareable(weight, bias) or not batched or isinstance(padding, str):
             return None
         weight_key, bias_key = self._key(weight), self._key(bias)
         kernel, offset = self._shared(weight), self._shared(bias)
         steps = (stride, padding, dilation)
         convolve, kernel_gradient = _CONVOLUTIONS[axes]
 
-        def make(x: Tensor, gradient: Tensor) -> dict[str | None, Part]:
+        def make(x: Tensor, gradient: Tensor) -> dict[str | None, Form]:
             rows, gradient = len(x), gradient.unflatten(0, x.shape[:2]).to(x.dtype)
             # Each row's channels become groups of their own, with a kernel of their own.
             images, outputs = (each.transpose(0, 1).flatten(1, 2) for each in (x, gradient))
@@ -261,11 +261,11 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
             return None
         if not differs_by_row(weight):  # A frozen table.
             return functional.embedding(input, weight, padding_idx, **options)
-        if not self._tappable(weight, None) or options["scale_grad_by_freq"]:
+        if not self._shareable(weight, None) or options["scale_grad_by_freq"]:
             return None
         key, table = self._key(weight), self._shared(weight)
 
-        def make(places: Tensor, gradient: Tensor) -> dict[str | None, Part]:
+        def make(places: Tensor, gradient: Tensor) -> dict[str | None, Form]:
             if padding_idx is not None:
                 gradient = gradient.masked_fill((places == padding_idx % len(table))[..., None], 0)
             return {key: Lookup(places, gradient, gradient.new_empty(len(places), len(table), 0))}
@@ -295,7 +295,7 @@ class Taps(TorchFunctionMode):  # type: ignore[misc]
 
     def _requires_grad(self, x: Tensor) -> bool | None:
         """`vmap` says no for every row's tensor, and backward hooks would then be left out."""
-        return transforms.get_unwrapped(x).requires_grad if differs_by_row(x) else None
+        return private.get_unwrapped(x).requires_grad if differs_by_row(x) else None
 
     def _contains(self, tensor: Tensor, element: Any) -> bool:
         return self._bool((tensor == element).any())
@@ -333,17 +333,17 @@ _CONVOLUTIONS = {
     1: (functional.conv1d, torch.nn.grad.conv1d_weight),
     2: (functional.conv2d, torch.nn.grad.conv2d_weight),
 }
-_TAPS: dict[Any, Callable[..., Any]] = {
-    functional.conv1d: partial(Taps._convolution, axes=1),
-    functional.conv2d: partial(Taps._convolution, axes=2),
-    functional.linear: Taps._linear,
-    torch.addmm: Taps._addmm,
-    functional.max_pool2d: Taps._max_pool,
-    functional.embedding: Taps._embedding,
-    functional.cross_entropy: Taps._cross_entropy,
-    Tensor.__bool__: Taps._bool,
-    Tensor.__contains__: Taps._contains,
-    Tensor.requires_grad.__get__: Taps._requires_grad,
+_LAYERS: dict[Any, Callable[..., Any]] = {
+    functional.conv1d: partial(Interceptor._convolution, axes=1),
+    functional.conv2d: partial(Interceptor._convolution, axes=2),
+    functional.linear: Interceptor._linear,
+    torch.addmm: Interceptor._addmm,
+    functional.max_pool2d: Interceptor._max_pool,
+    functional.embedding: Interceptor._embedding,
+    functional.cross_entropy: Interceptor._cross_entropy,
+    Tensor.__bool__: Interceptor._bool,
+    Tensor.__contains__: Interceptor._contains,
+    Tensor.requires_grad.__get__: Interceptor._requires_grad,
 }
 _DRAWS: dict[Any, Callable[..., Any]] = {
     functional.dropout: RowDraws.dropout,

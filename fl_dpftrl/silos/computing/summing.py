@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_dpftrl.silos import slots
 from fl_dpftrl.silos.choosing import People, Rows
-from fl_dpftrl.silos.parts import CANCELLATION, TERMS, Dense, Part, library, on_host, only
+from fl_dpftrl.silos.computing import slots
+from fl_dpftrl.silos.computing.forms import CANCELLATION, TERMS, Dense, Form, library, on_host, only
+from fl_dpftrl.silos.computing.sources import Arrays, Source, WrongGradientsError
 from fl_dpftrl.silos.protocol import Request
-from fl_dpftrl.silos.sources import Arrays, Source, WrongGradientsError
 
 # The margin pays for a draw of this many people, however wrong the plan's population is.
 _LEAST_BOUND = 2**20
 
-Measured = tuple[dict[str, Part], NDArray[np.float64]]
+Measured = tuple[dict[str, Form], NDArray[np.float64]]
 
 
 class GradientSum:
@@ -39,8 +39,8 @@ class GradientSum:
 
         # Norms are taken at the call's own shape too, since their rounding scales the gradient.
         def measure(call: slots.Call) -> tuple[Measured, slots.Mask]:
-            parts, norms = _measure(source.parts(call), len(call.rows) // each)
-            return (parts, norms), np.isfinite(norms)
+            forms, norms = _measure(source.forms(call), len(call.rows) // each)
+            return (forms, norms), np.isfinite(norms)
 
         calls = slots.together(people, source.width(self._request), measure, self._retry)
         with np.errstate(all="ignore"):
@@ -60,13 +60,13 @@ class GradientSum:
     def _apart(self, source: Source, person: People) -> Measured | None:
         sums: dict[str, Any] = {}
         try:
-            for call, parts in slots.apart(person, source.chunk_rows, source.parts, self._retry):
+            for call, forms in slots.apart(person, source.chunk_rows, source.forms, self._retry):
                 if len(call.rows) == person.rows.size:
-                    unbuilt, norms = _measure(dict(parts), 1)
+                    unbuilt, norms = _measure(dict(forms), 1)
                     if np.isfinite(norms[0]):
                         return unbuilt, norms
-                for key in list(parts):
-                    sums[key] = sums.get(key, 0) + parts.pop(key).summed()
+                for key in list(forms):
+                    sums[key] = sums.get(key, 0) + forms.pop(key).summed()
             built, norms = _measure({key: Dense(x[None]) for key, x in sums.items()}, 1)
         except Exception as error:
             ours = isinstance(error, WrongGradientsError)
@@ -79,22 +79,22 @@ class GradientSum:
         return None
 
     def _clip_and_add(
-        self, parts: dict[str, Part], norms: NDArray[np.float64], places: Rows, each: int
+        self, forms: dict[str, Form], norms: NDArray[np.float64], places: Rows, each: int
     ) -> None:
-        """`parts` and `norms` are of sums over `each` rows. Only those at `places` are added."""
+        """`forms` and `norms` are of sums over `each` rows. Only those at `places` are added."""
         if len(places) < len(norms):
             norms = norms[places]
-            for key in parts:
-                parts[key] = only(parts[key], places)
+            for key in forms:
+                forms[key] = only(forms[key], places)
         self._norms.append(norms / each)
-        like = next(x for part in parts.values() for x in vars(part).values())
+        like = next(x for form in forms.values() for x in vars(form).values())
         xp = library(like)
         if self._total is None:
             self._total = xp.zeros(sum(self._sizes.values()), dtype=xp.float64, device=like.device)
         weights = xp.asarray(np.minimum(1 / each, self._longest / norms), device=like.device)
         start = 0
         for key, size in self._sizes.items():
-            parts[key].add_to(self._total[start : start + size], weights)
+            forms[key].add_to(self._total[start : start + size], weights)
             start += size
 
     def _retry(self, error: Exception) -> None:
@@ -111,7 +111,7 @@ def margin(most_units: int) -> float:
     """How much shorter than the clipping norm a gradient must be, relatively, to pay for rounding.
 
     With u = 2⁻⁵³ and n people, adding them up in any order is off by under n²·u / 2 norms, and
-    multiplying out `Outer` parts by under 2·n·TERMS·CANCELLATION·u. That holds for the sum with a
+    multiplying out `Outer` forms by under 2·n·TERMS·CANCELLATION·u. That holds for the sum with a
     person and for the sum without. The last term covers the person's own norm and weight, and the
     server's projection and sum over silos.
     """
@@ -119,7 +119,7 @@ def margin(most_units: int) -> float:
     return 1.01 * (n * n + 4 * n * TERMS * CANCELLATION) * 2.0**-53 + 2.0**-15
 
 
-def _measure(parts: dict[str, Part], people: int) -> Measured:
-    # Each part is dropped as soon as it has been widened.
-    pooled = {key: parts.pop(key).pooled(people) for key in list(parts)}
-    return pooled, np.sqrt(on_host(sum(part.squares() for part in pooled.values())))
+def _measure(forms: dict[str, Form], people: int) -> Measured:
+    # Each form is dropped as soon as it has been widened.
+    pooled = {key: forms.pop(key).pooled(people) for key in list(forms)}
+    return pooled, np.sqrt(on_host(sum(form.squares() for form in pooled.values())))

@@ -1,42 +1,39 @@
 """Each held-out row's predictions, in the same slots that gradients get."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fl_dpftrl.aggregation.randomness import derive
 from fl_dpftrl.mechanisms.contract import Doubles
-from fl_dpftrl.silos import generators, slots
+from fl_dpftrl.silos import generators
 from fl_dpftrl.silos.choosing import People
+from fl_dpftrl.silos.computing import slots
+from fl_dpftrl.silos.computing.sources import CHUNK_ROWS, Arrays, Function, guarded
 from fl_dpftrl.silos.own_log import NOT_COVERED, log
 from fl_dpftrl.silos.protocol import Request
-from fl_dpftrl.silos.sources import CHUNK_ROWS
 
-Predictions: TypeAlias = Callable[[dict[str, NDArray[Any]], NDArray[np.int64]], Any]
+Predictions: TypeAlias = Function
 
 _CALL_ROWS = 32
 
 
 def predict(
     predictions: Predictions,
-    arrays: Mapping[str, NDArray[Any]],
+    arrays: Arrays,
     request: Request,
     groups: Sequence[People],
     key: bytes,
 ) -> dict[int, Doubles]:
     """For each row, its observed value and then its predictions. A failure is NaN."""
-    fixed = {name: np.broadcast_to(x, x.shape) for name, x in arrays.items()}
-    tripwire, found, errors = generators.Tripwire(key), dict[int, Doubles](), list[Exception]()
+    ask = guarded(predictions, arrays, key)
+    found, errors = dict[int, Doubles](), list[Exception]()
 
     def lines(call: slots.Call) -> Doubles:
-        def ask() -> Any:
-            return predictions(dict(fixed), call.rows.copy())
-
         if not call.shared:
             generators.seed(derive(key, "call", call.tags[0], len(call.tags)))
-        predicted, observed = tripwire.run(ask) if call.shared else ask()
+        predicted, observed = ask(call)
         if not len(predicted) == len(observed) == len(call.rows):
             raise ValueError(
                 "predictions must return a predicted and an observed value for each row."
@@ -57,13 +54,8 @@ def predict(
             for some, places, values in slots.together(people, width, shared, lambda _: None):
                 try:
                     if values is not None:
-                        found.update(
-                            zip(
-                                some.rows.ravel().tolist(),
-                                np.concatenate(values[places]),
-                                strict=True,
-                            )
-                        )
+                        own = np.concatenate(values[places])
+                        found.update(zip(some.rows.ravel().tolist(), own, strict=True))
                         continue
                     for call, own in slots.apart(some, CHUNK_ROWS, lines, lambda _: None):
                         found.update(zip(call.rows.tolist(), own, strict=True))

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
-from torch._C import _functorch as transforms
 
 from fl_dpftrl.aggregation.randomness import derive
-from fl_dpftrl.frameworks.torch_tape import opaque
+from fl_dpftrl.frameworks.pytorch import private
+from fl_dpftrl.frameworks.pytorch.tape import opaque
 
 # A mask's odds need fewer bits than a uniform value, and masks are most of what a model draws.
 _MASK_BITS, _VALUE_BITS = 16, 24
@@ -73,7 +73,7 @@ class RowDraws:
             elif mask is not None:
                 scores = scores + mask
         # As in PyTorch's own attention, a query that may see nothing gives zeros.
-        odds = torch._safe_softmax(scores, -1).to(value.dtype)
+        odds = private.safe_softmax(scores, -1).to(value.dtype)
         return self.dropout(odds, dropout_p, training=True, inplace=False) @ value
 
     def _draw(self, shape: Sequence[int], bits: int, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -85,7 +85,7 @@ class RowDraws:
         else:
             numbers = partial(_on_device, key, size, bits, self._device)
         values = opaque(lambda tags: change(numbers(tags)), self._tags)
-        return transforms._add_batch_dim(values, 0, transforms.current_level()).view(shape)
+        return private.add_batch_dim(values, 0, private.current_level()).view(shape)
 
 
 def _on_host(key: bytes, rows: int, size: int, bits: int) -> Callable[[Tensor], Tensor]:

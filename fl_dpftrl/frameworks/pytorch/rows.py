@@ -20,20 +20,21 @@ from torch.utils.data import TensorDataset, default_collate
 
 from fl_dpftrl.aggregation.randomness import derive
 from fl_dpftrl.frameworks import costs
-from fl_dpftrl.frameworks.torch_random import RowDraws
-from fl_dpftrl.frameworks.torch_state import OneRow, Parameters, forgetting
-from fl_dpftrl.frameworks.torch_tape import (
+from fl_dpftrl.frameworks.pytorch.allowed import modules_of, refuse_mixing, refuse_modes
+from fl_dpftrl.frameworks.pytorch.draws import RowDraws
+from fl_dpftrl.frameworks.pytorch.interceptor import Interceptor, row_major
+from fl_dpftrl.frameworks.pytorch.state import OneRow, Parameters, forgetting
+from fl_dpftrl.frameworks.pytorch.tape import (
     NotTogetherError,
     OtherBranchError,
     Tape,
     tensors,
     uncompiled,
 )
-from fl_dpftrl.frameworks.torch_taps import Taps, row_major
 from fl_dpftrl.silos import generators
-from fl_dpftrl.silos.parts import Dense, Outer, Part, wide
-from fl_dpftrl.silos.slots import Call, RowsDisagreeError
-from fl_dpftrl.silos.sources import chunk_rows
+from fl_dpftrl.silos.computing.forms import Dense, Form, Outer, wide
+from fl_dpftrl.silos.computing.slots import Call, RowsDisagreeError
+from fl_dpftrl.silos.computing.sources import chunk_rows
 
 _SAVED = "A hook on saved tensors, which checkpointing uses too, would see all rows at once."
 _RAGGED = "The rows differ in their keys, types or shapes."
@@ -45,10 +46,10 @@ _TAPES = 8
 
 
 class _Recording(NamedTuple):
-    form: object
+    outline: object
     tape: Tape
-    kinds: dict[str, tuple[type[Part], int]]
-    """Each part's class, and how many of the tape's outputs are its fields."""
+    kinds: dict[str, tuple[type[Form], int]]
+    """Each form's class, and how many of the tape's outputs are its fields."""
 
 
 class RowGradients:
@@ -64,6 +65,8 @@ class RowGradients:
         self._model, self._score, self._dataset, self._key = model, loss, dataset, key
         self._trained = {name: model.get_parameter(name) for name in keys}
         self.device = self._trained[keys[0]].device
+        refuse_mixing(model, loss)
+        refuse_modes(self.device)
         self._layers = [layer for root in modules_of(model, loss) for layer in root.modules()]
         self._parameters = Parameters(self._layers)
         trained = set(self._trained.values())
@@ -73,7 +76,7 @@ class RowGradients:
         self._tripwire = generators.Tripwire(derive(key, "tripwire"))
         self._tapes: deque[_Recording] = deque(maxlen=_TAPES)
 
-    def parts(self, call: Call) -> dict[str, Part]:
+    def forms(self, call: Call) -> dict[str, Form]:
         if call.shared:
             return self._played(self._given(call))
         if len(call.rows) > 1:
@@ -96,14 +99,14 @@ class RowGradients:
         return overhead if self.device.type == "cpu" else _ACCELERATION * overhead
 
     def _built_values(self) -> int:
-        """How many values of a row's gradient must be built, because no tap stands in for them."""
-        owners = Counter(id(p) for layer in self._layers for p in layer._parameters.values())
-        tapped = {
-            id(layer._parameters.get("weight"))
+        """How many values of a row's gradient must be built, because no layer keeps factors."""
+        owners = Counter(id(p) for layer in self._layers for p in layer.parameters(recurse=False))
+        factored = {
+            id(getattr(layer, "weight", None))
             for layer in self._layers
             if type(layer) in (nn.Linear, nn.Embedding) or type(layer).__name__ == "Conv1D"
         }
-        built = (p for p in self._trained.values() if id(p) not in tapped or owners[id(p)] > 1)
+        built = (p for p in self._trained.values() if id(p) not in factored or owners[id(p)] > 1)
         return sum(p.numel() for p in built)
 
     def _given(self, call: Call) -> list[Any]:
@@ -115,23 +118,23 @@ class RowGradients:
             torch.tensor(call.originals, device="cpu"),
         ]
 
-    def _played(self, given: list[Any]) -> dict[str, Part]:
+    def _played(self, given: list[Any]) -> dict[str, Form]:
         """The recorded rows are played too, since who is recorded depends on the others."""
-        form = _form(given)
+        outline = _outline(given)
         for recording in self._tapes:
-            if recording.form == form:
+            if recording.outline == outline:
                 with suppress(OtherBranchError):
                     return self._play(recording, given)
         copy = _each(torch.clone, given)
         with uncompiled(), Tape(self._inputs(copy)) as tape:
-            parts = self._together(*copy)
-        tape.end([x for part in parts.values() for x in vars(part).values()])
-        kinds = {key: (type(part), len(vars(part))) for key, part in parts.items()}
-        del parts
-        self._tapes.appendleft(_Recording(form, tape, kinds))
+            forms = self._together(*copy)
+        tape.end([x for form in forms.values() for x in vars(form).values()])
+        kinds = {key: (type(form), len(vars(form))) for key, form in forms.items()}
+        del forms
+        self._tapes.appendleft(_Recording(outline, tape, kinds))
         return self._play(self._tapes[0], given)
 
-    def _play(self, recording: _Recording, given: list[Any]) -> dict[str, Part]:
+    def _play(self, recording: _Recording, given: list[Any]) -> dict[str, Form]:
         # The model may change the rows in place, before they turn out to take another branch.
         fields = iter(recording.tape.play(self._inputs(_each(torch.clone, given))))
         return {key: kind(*islice(fields, count)) for key, (kind, count) in recording.kinds.items()}
@@ -149,9 +152,12 @@ class RowGradients:
             items = [read[i] for i in call.originals]
             # Collating would take the first row's keys, and promote all rows to the widest type.
             if together:
-                forms: dict[object, int] = {}
-                side = {i: forms.setdefault(_form(item), len(forms)) for i, item in read.items()}
-                if len(forms) > 1:
+                outlines: dict[object, int] = {}
+                side = {
+                    i: outlines.setdefault(_outline(item), len(outlines))
+                    for i, item in read.items()
+                }
+                if len(outlines) > 1:
                     raise RowsDisagreeError([side[i] for i in call.originals], _RAGGED)
             batch = default_collate(items)
         return _each(lambda x: x.to(self.device), batch)
@@ -189,7 +195,7 @@ class RowGradients:
             for key, p in self._trained.items()
         }
 
-    def _alone(self, batch: list[Any], tag: int) -> dict[str, Part]:
+    def _alone(self, batch: list[Any], tag: int) -> dict[str, Form]:
         leaves, watch = self._leaves(1), OneRow(self._parameters)
         frozen = {id(p): p.detach() for p in self._frozen_by_server}
         self._seed("alone", tag)
@@ -203,23 +209,23 @@ class RowGradients:
                 for key, leaf in leaves.items()
             }
 
-    def _together(self, batch: Any, tags: torch.Tensor, originals: torch.Tensor) -> dict[str, Part]:
+    def _together(self, batch: Any, tags: torch.Tensor, originals: torch.Tensor) -> dict[str, Form]:
         count, leaves = len(tags), self._leaves(len(tags))
         copies = {key: leaf.expand(count, *leaf.shape) for key, leaf in leaves.items()}
         draws = RowDraws(derive(self._key, "draws"), tags, self.device)
-        taps = Taps(leaves, originals, draws, self._parameters)
+        interceptor = Interceptor(leaves, originals, draws, self._parameters)
 
         def loss(weights: dict[str, torch.Tensor], row: list[Any]) -> torch.Tensor:
             # The processor's fused attention has no rule for `vmap`.
             attention = sdpa_kernel(SDPBackend.MATH) if self.device.type == "cpu" else nullcontext()
-            with self._with(weights, {}), attention, taps.watching(weights, row):
+            with self._with(weights, {}), attention, interceptor.watching(weights, row):
                 return self._loss(row)
 
         inputs = _each(lambda x: x[:, None], batch)
         mapped = torch.func.vmap(loss, randomness="error")
         with disable_saved_tensors_hooks(_SAVED):
             losses = self._tripwire.run(lambda: mapped(copies, inputs))
-        edges = [*copies.values(), *taps.outputs]
+        edges = [*copies.values(), *interceptor.outputs]
         kept = [p for p in self._trained.values() if p.requires_grad]
         found = torch.autograd.grad(losses.sum(), edges + kept, allow_unused=True)
         if any(x is not None for x in found[len(edges) :]):
@@ -227,17 +233,11 @@ class RowGradients:
                 "The model or the loss keeps a trained weight outside its module, as in a list "
                 "made beforehand. Read it from the module in each call."
             )
-        pieces = taps.parts(found[len(copies) : len(edges)])
+        pieces = interceptor.forms(found[len(copies) : len(edges)])
         for key, values in zip(copies, found, strict=False):
             if values is not None:
                 pieces[key].append(Dense(values))
         return {key: _added(pieces[key], leaf, count) for key, leaf in leaves.items()}
-
-
-def modules_of(model: nn.Module, loss: object) -> list[nn.Module]:
-    """The model, and the loss if that is another module or a method of one."""
-    owner = getattr(loss, "__self__", loss)
-    return [model, owner] if isinstance(owner, nn.Module) and owner is not model else [model]
 
 
 @contextmanager
@@ -253,30 +253,30 @@ def _no_gradients(parameters: Mapping[str, torch.Tensor]) -> Iterator[None]:
             p.grad = kept[key]
 
 
-def _gradients_in(*weights: torch.Tensor) -> list[Part]:
+def _gradients_in(*weights: torch.Tensor) -> list[Form]:
     return [Dense(x.grad.to_dense()[None]) for x in weights if x.grad is not None]
 
 
-def _form(x: Any) -> object:
+def _outline(x: Any) -> object:
     """All of a row but its values."""
     if isinstance(x, torch.Tensor | np.ndarray | np.number | np.bool):
         return type(x), x.dtype, x.shape
     if isinstance(x, int | float):
         return type(x)
     if isinstance(x, Mapping):
-        return type(x), *((name, _form(value)) for name, value in x.items())
+        return type(x), *((name, _outline(value)) for name, value in x.items())
     if isinstance(x, tuple | list):
-        return type(x), *map(_form, x)
+        return type(x), *map(_outline, x)
     raise NotTogetherError(f"Every row would see the other rows' {type(x).__name__}.")
 
 
-def _home(part: Part) -> Part:
+def _home(form: Form) -> Form:
     """Apple's device has no float64."""
-    return type(part)(**{name: x.cpu() if x.is_mps else x for name, x in vars(part).items()})
+    return type(form)(**{name: x.cpu() if x.is_mps else x for name, x in vars(form).items()})
 
 
-def _added(pieces: list[Part], weight: torch.Tensor, count: int) -> Part:
-    """One part for all the uses of a weight."""
+def _added(pieces: list[Form], weight: torch.Tensor, count: int) -> Form:
+    """One form for all the uses of a weight."""
     pieces = list(map(_home, pieces or [Dense(weight.new_zeros(count, weight.numel()))]))
     if len(pieces) == 1:
         return pieces[0]

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_dpftrl.aggregation.randomness import derive
-from fl_dpftrl.silos import generators, slots
-from fl_dpftrl.silos.parts import Dense, Outer, Part
+from fl_dpftrl.silos import generators
+from fl_dpftrl.silos.computing import slots
+from fl_dpftrl.silos.computing.forms import Dense, Form, Outer
 from fl_dpftrl.silos.protocol import Request
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
@@ -31,13 +32,13 @@ class WrongGradientsError(ValueError):
 
 @dataclass(frozen=True)
 class Source:
-    """`parts(call)` has the gradients of each trained array, for at most `chunk_rows` rows.
+    """`forms(call)` has the gradients of each trained array, for at most `chunk_rows` rows.
 
     A call takes about as long as `overhead` rows more than it has. Both numbers set the shape of a
     shared call, and so must depend on no record.
     """
 
-    parts: Callable[[slots.Call], dict[str, Part]]
+    forms: Callable[[slots.Call], dict[str, Form]]
     chunk_rows: int
     overhead: float
 
@@ -63,7 +64,8 @@ class Adapter(ABC):
         """
 
 
-Gradients: TypeAlias = Adapter | Callable[[dict[str, NDArray[Any]], NDArray[np.int64]], Any]
+Function: TypeAlias = Callable[[dict[str, NDArray[Any]], NDArray[np.int64]], Any]
+Gradients: TypeAlias = Adapter | Function
 
 
 def chunk_rows(values_in_a_row: int, most: int = CHUNK_ROWS) -> int:
@@ -82,12 +84,23 @@ def source_of(
         _opened(gradients, arrays, request.keys, rows, derive(key, "adapter")) as source,
     ):
 
-        def parts(call: slots.Call) -> dict[str, Part]:
+        def forms(call: slots.Call) -> dict[str, Form]:
             if not call.shared:
                 generators.seed(derive(key, "call", call.tags[0], len(call.tags)))
-            return source.parts(call)
+            return source.forms(call)
 
-        yield replace(source, parts=parts)
+        yield replace(source, forms=forms)
+
+
+def guarded(function: Function, arrays: Arrays, key: bytes) -> Callable[[slots.Call], Any]:
+    """A call that changed the arrays would carry its rows into the results of later ones."""
+    fixed = {name: np.broadcast_to(x, x.shape) for name, x in arrays.items()}
+    tripwire = generators.Tripwire(key)
+
+    def ask(call: slots.Call) -> Any:
+        return function(dict(fixed), call.rows.copy())
+
+    return lambda call: tripwire.run(lambda: ask(call)) if call.shared else ask(call)
 
 
 def _opened(
@@ -103,32 +116,26 @@ def _opened(
             "gradients must come from fl_dpftrl.frameworks or be a function (arrays, rows), "
             f"and is a {type(gradients).__name__}."
         )
-    # A call that changed the arrays would carry its rows into the gradients of later ones.
-    fixed = {name: np.broadcast_to(x, x.shape) for name, x in arrays.items()}
+    ask, values = guarded(gradients, arrays, key), sum(x.size for x in arrays.values())
 
-    tripwire, values = generators.Tripwire(key), sum(x.size for x in fixed.values())
-
-    def parts(call: slots.Call) -> dict[str, Part]:
-        def ask() -> object:
-            return gradients(dict(fixed), call.rows.copy())
-
-        found = tripwire.run(ask) if call.shared else ask()
-        return {name: _checked(found, name, (len(call.rows), *fixed[name].shape)) for name in keys}
+    def forms(call: slots.Call) -> dict[str, Form]:
+        found = ask(call)
+        return {name: _checked(found, name, (len(call.rows), *arrays[name].shape)) for name in keys}
 
     overhead = min(_CALL_ROWS, _CALL_VALUES / max(1, values))
-    return nullcontext(Source(parts, chunk_rows(values), overhead))
+    return nullcontext(Source(forms, chunk_rows(values), overhead))
 
 
-def _checked(found: object, key: str, shape: tuple[int, ...]) -> Part:
+def _checked(found: object, key: str, shape: tuple[int, ...]) -> Form:
     if not isinstance(found, Mapping) or key not in found:
         raise WrongGradientsError(f"gradients must return a dict that has the key {key!r}")
-    part = found[key] if isinstance(found[key], Outer) else Dense(np.asarray(found[key]))
-    if isinstance(part, Outer):
-        actual = (len(part.left), part.left.shape[2], part.right.shape[2])
+    form = found[key] if isinstance(found[key], Outer) else Dense(np.asarray(found[key]))
+    if isinstance(form, Outer):
+        actual = (len(form.left), form.left.shape[2], form.right.shape[2])
     else:
-        actual = part.values.shape
+        actual = form.values.shape
     if actual != shape:
         raise WrongGradientsError(
             f"gradients must give {key!r} one axis for the rows, and then the shape {shape[1:]}"
         )
-    return part
+    return form

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from fl_dpftrl import checks
 from fl_dpftrl.frameworks import costs, weights
-from fl_dpftrl.silos.sources import CHUNK_ROWS, Adapter, Arrays, Source, chunk_rows
+from fl_dpftrl.frameworks.keras.private import layers_of
+from fl_dpftrl.silos.computing.sources import CHUNK_ROWS, Adapter, Arrays, Source, chunk_rows
 
 if TYPE_CHECKING:
-    from fl_dpftrl.frameworks.keras_rows import RowGradients
+    from fl_dpftrl.frameworks.keras.rows import RowGradients
 
 __all__ = ["arrays", "gradients", "load"]
 
@@ -91,7 +92,7 @@ class _Gradients(Adapter):
 
     @contextmanager
     def open(self, arrays: Arrays, keys: Sequence[str], key: bytes) -> Iterator[Source]:
-        from fl_dpftrl.frameworks.keras_rows import RowGradients
+        from fl_dpftrl.frameworks.keras.rows import RowGradients
 
         _refuse_mixing(self._model)
         load(self._model, arrays)
@@ -101,12 +102,12 @@ class _Gradients(Adapter):
             self._traced[keys] = RowGradients(self._model, self._loss, self._data, trained)
         rows = self._traced[keys]
         most = chunk_rows(rows.built_values, self._batch_size) if rows.vectorised else 1
-        yield Source(partial(rows.parts, key), most, _overhead(self._model))
+        yield Source(partial(rows.forms, key), most, _overhead(self._model))
 
 
 def _overhead(model: keras.Model) -> float:
     """What a call costs, in rows. It is guessed from the layers, as the data are not public."""
-    layers = model._flatten_layers()
+    layers = layers_of(model)
     tables = {id(v) for x in layers if isinstance(x, keras.layers.Embedding) for v in x.weights}
     shapes = [v.shape for v in model.weights if id(v) not in tables]
     attends = any(isinstance(layer, keras.layers.MultiHeadAttention) for layer in layers)
@@ -122,7 +123,7 @@ def _named(model: keras.Model) -> dict[str, keras.Variable]:
     found: dict[int, tuple[str, keras.Variable]] = {}
 
     def visit(layer: keras.Layer, prefix: str) -> None:
-        children = layer._flatten_layers(include_self=False, recursive=False)
+        children = layers_of(layer, include_self=False, recursive=False)
         for child, name in zip(children, _renumbered(children), strict=True):
             visit(child, f"{prefix}{name}/")
         own = [variable for variable in layer.weights if id(variable) not in found]
@@ -161,7 +162,7 @@ def _first(data: Any) -> Any:
 
 def _refuse_mixing(model: keras.Model) -> None:
     """With one row at a time it would not fail, but would compute something else."""
-    for layer in model._flatten_layers():
+    for layer in layers_of(model):
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
             raise ValueError(
                 f"Layer {layer.name!r} (BatchNormalization) uses the statistics of its batch, "

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from fl_dpftrl.frameworks.torch_checks import check_ranges, differs_by_row
+from fl_dpftrl.frameworks.pytorch.allowed import check_ranges, differs_by_row
 
 _SETTERS = ("__set__", "__setitem__", "__iand__", "__ior__", "__ixor__")
 

@@ -4,14 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _functorch as transforms
+from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from fl_dpftrl.frameworks.torch_tape import NotTogetherError, Tape, opaque, tensors
+from fl_dpftrl.frameworks.pytorch import private
+from fl_dpftrl.frameworks.pytorch.tape import NotTogetherError, Tape, opaque, tensors
 
 # `vmap` runs these along an axis of their own for the rows, so no value can reach another row.
 # That is not so for all operations: it joins the rows' embedding tables, and shifts their indices.
@@ -31,7 +28,7 @@ _ROW_BY_ROW = """
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d interpolate pad
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
     adaptive_max_pool2d avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d
-    batch_norm group_norm instance_norm layer_norm normalize rms_norm _weight_norm
+    batch_norm group_norm instance_norm layer_norm normalize rms_norm
     binary_cross_entropy binary_cross_entropy_with_logits cross_entropy huber_loss kl_div l1_loss
     mse_loss nll_loss poisson_nll_loss smooth_l1_loss
     broadcast_tensors broadcast_to cat chunk clone concat contiguous copy detach diagonal diff
@@ -56,7 +53,7 @@ _ATTRIBUTES = """
     T data device dtype imag itemsize layout mT ndim real shape
     is_cpu is_cuda is_meta is_mps is_nested is_quantized is_sparse is_xpu
 """
-_ALLOWED |= {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()}
+_ALLOWED |= {getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()} | {private.weight_norm}
 
 
 def check_together(func: Any, arguments: Any) -> None:
@@ -78,23 +75,56 @@ def check_origin(arguments: Any, overriding: Iterable[type]) -> None:
 
     A subclass or a mode brings other code, such as a quantiser that takes one scale for all rows.
     """
-    if (mode := _get_current_dispatch_mode()) and not isinstance(mode, Tape):
+    if (mode := private.dispatch_mode()) and not isinstance(mode, Tape):
         raise NotTogetherError(f"{type(mode).__name__} is not known to keep rows apart.")
     given = list(tensors(arguments))
-    of_rows = list(filter(transforms.is_batchedtensor, given))
+    of_rows = list(filter(private.is_batchedtensor, given))
     if not of_rows:
         return
     if not all(hasattr(x, "_checked") for x in of_rows):
         raise NotTogetherError("The model runs code that cannot be checked, such as TorchScript.")
     for kind in (*overriding, *(type(_whole(x)) for x in given)):
-        if kind is not Tensor and kind is not torch.nn.Parameter:
+        if kind is not Tensor and kind is not nn.Parameter:
             raise NotTogetherError(f"A {kind.__name__} is not known to keep rows apart.")
+
+
+def modules_of(model: nn.Module, loss: object) -> list[nn.Module]:
+    """The model, and the loss if that is another module or a method of one."""
+    owner = getattr(loss, "__self__", loss)
+    return [model, owner] if isinstance(owner, nn.Module) and owner is not model else [model]
+
+
+def refuse_mixing(model: nn.Module, loss: object) -> None:
+    """With one row at a time these would not fail, but would compute something else."""
+    layers = (
+        (f"Layer {name!r} ({type(layer).__name__}) of the {owner}", layer)
+        for owner, root in zip(("model", "loss"), modules_of(model, loss), strict=False)
+        for name, layer in root.named_modules()
+    )
+    for where, layer in layers:
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise ValueError(f"{where} is TorchScript, which hides its state. Use the original.")
+        tracks = getattr(layer, "track_running_stats", False)
+        if isinstance(layer, private.BatchNorm) and (layer.training or not tracks):
+            raise ValueError(
+                f"{where} uses the statistics of its batch, which mixes records. Replace it with "
+                "GroupNorm or LayerNorm, or keep its running statistics and call eval() on it."
+            )
+        if tracks and layer.training:
+            raise ValueError(f"{where} keeps statistics of records. Set track_running_stats=False.")
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            raise ValueError(f"{where} lets one record rescale weights. Set max_norm=None.")
+        if any(any(private.hooks_of(p)) for p in layer.parameters(recurse=False)):
+            raise ValueError(
+                f"{where} has a hook on a parameter's gradient, which a row's own copy of the "
+                "parameter would not run. Do its work in forward."
+            )
 
 
 def refuse_modes(device: torch.device) -> None:
     """A default device is a mode too, but changes no value."""
-    modes = (_get_current_dispatch_mode(), *_get_current_function_mode_stack())
-    names = [type(x).__name__ for x in modes if x is not None and type(x) is not DeviceContext]
+    modes = (private.dispatch_mode(), *private.function_modes())
+    names = [type(x).__name__ for x in modes if x and type(x) is not private.DeviceContext]
     if torch.is_autocast_enabled(device.type):
         names.append("autocast")
     if names:
@@ -109,11 +139,11 @@ def differs_by_row(values: Any) -> bool:
 
 
 def _whole(x: Tensor) -> Tensor:
-    return transforms.get_unwrapped(x) if transforms.is_batchedtensor(x) else x
+    return private.get_unwrapped(x) if private.is_batchedtensor(x) else x
 
 
 def _of_rows(values: Any) -> Iterator[Tensor]:
-    return filter(transforms.is_batchedtensor, tensors(values))
+    return filter(private.is_batchedtensor, tensors(values))
 
 
 def check_ranges(func: Any, args: Any, kwargs: Mapping[str, Any]) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from fl_dpftrl.frameworks.keras.private import CUSTOM_GRADIENT
+
 # `vectorized_map` runs these along an axis for the rows, or in a loop over them.
 _ROW_BY_ROW = """
     Abs Add AddN AddV2 BiasAdd BiasAddGrad Cast Ceil Cos DivNoNan Erf Erfc Exp Expm1 Floor FloorDiv
@@ -52,7 +54,7 @@ def refuse_hidden(without_gradient: Mapping[str, tf.Tensor]) -> None:
     """A custom gradient follows variables, and loses a row's own copy of a weight that it uses."""
     for key, weight in without_gradient.items():
         operations = weight.graph.get_operations() if weight.consumers() else ()
-        if any("_gradient_op_type" in op.node_def.attr for op in operations):
+        if any(CUSTOM_GRADIENT in op.node_def.attr for op in operations):
             raise ValueError(
                 f"{key!r} is used but gets no gradient, as happens inside keras.remat, "
                 "tf.recompute_grad and tf.custom_gradient. Call its layer directly, or freeze it."

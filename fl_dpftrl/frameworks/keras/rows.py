@@ -12,13 +12,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.losses import LossFunctionWrapper
 
 from fl_dpftrl.aggregation.randomness import derive, keystream
-from fl_dpftrl.frameworks.keras_checks import indices_in_range, refuse_hidden, refuse_state
+from fl_dpftrl.frameworks.keras.allowed import indices_in_range, refuse_hidden, refuse_state
+from fl_dpftrl.frameworks.keras.private import as_compiled
+from fl_dpftrl.silos.computing.forms import Dense, Form, Outer
+from fl_dpftrl.silos.computing.slots import Call
 from fl_dpftrl.silos.own_log import log
-from fl_dpftrl.silos.parts import Dense, Outer, Part
-from fl_dpftrl.silos.slots import Call
 
 
 class RowGradients:
@@ -51,7 +51,7 @@ class RowGradients:
             built = (key for key, factors in outputs.items() if len(factors) == 1)
             self.built_values = sum(math.prod(trained[key].shape) for key in built)
 
-    def parts(self, key: bytes, call: Call) -> dict[str, Part]:
+    def forms(self, key: bytes, call: Call) -> dict[str, Form]:
         seeds = self._seeds(len(call.rows))
         for i in set(call.originals) if self._generators else ():
             seeds[i] = keystream(derive(key, call.tags[i]), seeds[i].size).reshape(-1, 2) % 2**30
@@ -121,12 +121,10 @@ class RowGradients:
 
     def _score(self, targets: Any, outputs: Any, state: list[tuple[Any, Any]]) -> tf.Tensor:
         """The loss sees the row's own weights too, in case it holds a penalty on them."""
-        loss = self._loss
-        if not isinstance(loss, keras.Loss) and not any(
-            map(keras.tree.is_nested, (targets, outputs))
-        ):
-            # As in `compile`, this applies the outputs' mask and matches the two ranks.
-            loss = LossFunctionWrapper(loss, name="loss")
+        nested = any(map(keras.tree.is_nested, (targets, outputs)))
+        loss = (
+            self._loss if nested or isinstance(self._loss, keras.Loss) else as_compiled(self._loss)
+        )
         with keras.StatelessScope(state) as scope:
             value = tf.reduce_mean(loss(targets, outputs))
         if scope.state_mapping.keys() - {id(variable) for variable, _ in state}:
