@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fl_dpftrl.parts.vote import AdaptiveClipping
 from fl_dpftrl.strategies.dpftrl import DPFTRL
+from fl_dpftrl.strategies.run.safeguards import CannotLearnError
 from fl_dpftrl.strategies.selection.waiting import TooFewNodesError
 from fl_dpftrl.strategies.silo_dpftrl import SiloDPFTRL
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DPFTRL",
     "AdaptiveClipping",
+    "CannotLearnError",
     "LegacyDPFTRL",
     "SecAggDPFTRL",
     "SiloDPFTRL",

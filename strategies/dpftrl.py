@@ -26,15 +26,17 @@ class DPFTRL(MessageStrategy):
     plan
         From `make_plan`. It sets the rounds, the noise and how often a node may take part.
     clipping_norm
-        The largest norm of one node's whole update, or an `AdaptiveClipping`.
+        The largest norm of one node's whole update, or an `AdaptiveClipping`. Without it, the run
+        finds the norm inside ε, and also the rate and the momentum unless they are given.
     num_sampled_clients
         Only for a plan that was made without `cohort`: the nodes in a round, and the divisor of
         its sum however many answer.
     server_learning_rate
-        A number, one for each round, or a function of the round, counted from 1. It defaults to
-        1.0 for SGD, and to Flower's `eta` for the other optimisers.
+        A number, one for each round, or a function of the round, counted from 1. Beside a
+        `clipping_norm` it defaults to 1.0 for SGD, and to Flower's `eta` for the other optimisers.
     server_momentum
-        As in FedAvgM: v ← βv + mean update, then w ← w + learning rate · v.
+        As in FedAvgM: v ← βv + mean update, then w ← w + learning rate · v. Beside a
+        `clipping_norm` it defaults to 0.
     server_optimizer, beta_1, beta_2, tau
         "sgd", "adam", "yogi" or "adagrad", with the arguments of Flower's FedOpt strategies.
     cohort_timeout
@@ -59,6 +61,8 @@ class DPFTRL(MessageStrategy):
         Opt in to clients' numbers without noise. The guarantee does not cover them.
     arrayrecord_key, configrecord_key
         The names of the records in the messages that are sent.
+    safeguards
+        False turns off the stops for a run that cannot learn, for audits and experiments.
     state_dir
         A folder where each round is committed before it is released, to resume from.
     allow_new_nodes
@@ -71,7 +75,7 @@ class DPFTRL(MessageStrategy):
     --------
     >>> from fl_dpftrl import make_plan
     >>> plan = make_plan(rounds=100, population=2000, cohort=100, epsilon=2.0, delta=1e-5)
-    >>> strategy = DPFTRL(plan, clipping_norm=0.05, server_learning_rate=2.0, server_momentum=0.9)
+    >>> strategy = DPFTRL(plan)
     >>> strategy.privacy_spent().epsilon
     0.0
     """
@@ -80,10 +84,10 @@ class DPFTRL(MessageStrategy):
         self,
         plan: Plan,
         *,
-        clipping_norm: float | AdaptiveClipping,
+        clipping_norm: float | AdaptiveClipping | None = None,
         num_sampled_clients: int | None = None,
         server_learning_rate: LearningRate | None = None,
-        server_momentum: float = 0.0,
+        server_momentum: float | None = None,
         server_optimizer: str = "sgd",
         beta_1: float | None = None,
         beta_2: float | None = None,
@@ -102,6 +106,7 @@ class DPFTRL(MessageStrategy):
         allow_new_nodes: bool = False,
         arrayrecord_key: str = "arrays",
         configrecord_key: str = "config",
+        safeguards: bool = True,
         state_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         **unknown: Never,

@@ -47,7 +47,7 @@ class MessageStrategy(Strategy):
         self.arrayrecord_key, self.configrecord_key = records
         self._courier = courier or DirectCourier(run.selection.secret)
         self._timeout: float | None = _TIMEOUT
-        self._stand_in: dict[str, Any] = {}
+        self._stand_in: list[dict[str, Any]] = []
         self._training: tuple[Batch, Grid, Envelope] | None = None
         self._evaluation: Batch | None = None
 
@@ -245,7 +245,8 @@ class MessageStrategy(Strategy):
         """
         _check_start("arrays", arrays, timeout)
         state = TrainingState.initial(self._run.plan, self._run.settings, arrays)
-        state.notes = {**state.notes, **self._stand_in, **self._run.order.released.notes}
+        calls = self._run.order.released.notes.get("calls", self._stand_in)
+        state.notes = {**state.notes, "calls": calls}
         inspector = self._inspector(state)
         content = self._content(
             state.model, config_for(state, train_config or {}) | inspector.config
@@ -269,7 +270,7 @@ class MessageStrategy(Strategy):
         _check_timeout(timeout)
         if self._only_rehearse:
             result = query.unanswered(self._run.plan)
-            self._stand_in = {"calls": [{"kind": query.kind, "result": query.keep(result)}]}
+            self._stand_in = [{"kind": query.kind, "result": query.keep(result)}]
             log.warning(
                 "This is a rehearsal, so these %s are made up, and cost nothing.", query.kind
             )

@@ -30,17 +30,16 @@ class SiloDPFTRL(MessageStrategy):
     plan
         From `make_plan(unit="record", ...)`.
     clipping_norm
-        The largest norm of one person's gradient.
+        The largest norm of one person's gradient. Without it, the run finds its own settings.
     consortium
         The path of a consortium's file. The silos then add the noise themselves, each in its own
         `folder`, and need not trust the server.
     min_available_nodes
         The number of silos, unless a consortium's file says it. Round 1 waits for all of them, and
         later rounds wait only briefly. While more nodes than this are connected, no round is sent.
-    min_cohort
-        The fewest connected silos that a later round may be sent to. It defaults to 1.
-    min_usable_replies
-        With fewer usable replies, the round is not released and a RuntimeError gives the reasons.
+    min_cohort, min_usable_replies
+        The fewest connected silos that a later round may be sent to, and the fewest usable replies
+        with which it is released. Each defaults to most of the silos, or to the other if lower.
     seed
         It fixes the noise and the groups, and never a silo's coins. The other arguments are as in
         `DPFTRL`.
@@ -51,7 +50,7 @@ class SiloDPFTRL(MessageStrategy):
     >>> plan = make_plan(
     ...     rounds=100, unit="record", population=4000, cohort=200, epsilon=2.0, delta=1e-5
     ... )
-    >>> strategy = SiloDPFTRL(plan, clipping_norm=1.0, min_available_nodes=10, server_momentum=0.9)
+    >>> strategy = SiloDPFTRL(plan, min_available_nodes=10)
     """
 
     @classmethod
@@ -63,10 +62,10 @@ class SiloDPFTRL(MessageStrategy):
         self,
         plan: Plan,
         *,
-        clipping_norm: float,
+        clipping_norm: float | None = None,
         consortium: str | os.PathLike[str] | None = None,
         server_learning_rate: LearningRate | None = None,
-        server_momentum: float = 0.0,
+        server_momentum: float | None = None,
         server_optimizer: str = "sgd",
         beta_1: float | None = None,
         beta_2: float | None = None,
@@ -75,10 +74,11 @@ class SiloDPFTRL(MessageStrategy):
         full_cohort_timeout: float | None = 10.0,
         min_available_nodes: int | None = None,
         min_cohort: int | None = None,
-        min_usable_replies: int = 1,
+        min_usable_replies: int | None = None,
         frozen_keys: Collection[str] | None = None,
         nonnegative_keys: Collection[str] | None = None,
         fraction_evaluate: float = 0.0,
+        safeguards: bool = True,
         state_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         **unknown: Never,

@@ -39,6 +39,8 @@ class Reading:
     clipping_norm: float
     """That of this round, until a part sets the next one's."""
     metrics: dict[str, float] = field(default_factory=dict)
+    measured: dict[type, Doubles] = field(default_factory=dict)
+    """For the run's own use, by the kind of part."""
 
 
 class Part(Protocol):
@@ -63,10 +65,6 @@ class Part(Protocol):
 
 class RoundPart(Part, Protocol):
     """A part that travels beside the update, and that the run reads back after each round."""
-
-    @property
-    def words(self) -> str:
-        """What it is, for the privacy statement."""
 
     def read(self, means: Doubles, reading: Reading) -> None:
         """Take the noisy total, over the planned cohort."""

@@ -19,11 +19,13 @@ from fl_dpftrl.parts.contract import Part, Reading, RoundPart, Units
 from fl_dpftrl.parts.counts import Categories, Histogram
 from fl_dpftrl.parts.metric import Metric
 from fl_dpftrl.parts.moments import Moments
+from fl_dpftrl.parts.norms import Clipped, Contributors, Lengths
 from fl_dpftrl.parts.vote import Vote
 
 P = TypeVar("P", bound=Part, covariant=True)
 KINDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Categories, Histogram, Metric, Moments, Vote)
+    kind.__name__: kind
+    for kind in (Categories, Histogram, Metric, Moments, Vote, Contributors, Clipped, Lengths)
 }
 
 

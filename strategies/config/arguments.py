@@ -16,6 +16,7 @@ from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.silos import protocol
 from fl_dpftrl.silos.consortium.terms import Terms
 from fl_dpftrl.silos.folder.membership import Consortium
+from fl_dpftrl.steering.choices import momentum_for
 from fl_dpftrl.strategies.collectors.consortium.collector import Shares
 from fl_dpftrl.strategies.collectors.consortium.roll import Roll
 from fl_dpftrl.strategies.collectors.consortium.roster import Roster
@@ -47,6 +48,18 @@ _OTHER_UNIT = {
 _NOT_ARGUMENTS = {
     "num_sampled_clients": "Every connected silo is asked, and the divisor is the plan's cohort.",
     "private_metrics private_metrics_share release_client_metrics": "A silo sends no metric.",
+    "fraction_train fraction_fit min_train_nodes min_fit_clients": "The plan sets how many train "
+    "in a round: make it with population= and cohort=. min_cohort is the fewest it needs.",
+    "min_available_clients": "Use min_available_nodes.",
+    "min_evaluate_nodes min_evaluate_clients evaluate_metrics_aggr_fn": "Nodes' scores have no "
+    f"noise, so nodes are not asked for them. {USE_SCORE}",
+    "train_metrics_aggr_fn": "Nodes' metrics have no noise. Name those that you need, each with "
+    "its range, in private_metrics.",
+    "weighted_by_key": "Every node has the same weight, since ε rests on that.",
+    "accept_failures": "A failure counts as zero. min_usable_replies stops a round with too many.",
+    "eta": "Use server_learning_rate, with server_optimizer.",
+    "eta_l": "The nodes' own learning rate is no concern of the server's.",
+    "noise_multiplier": "The plan sets the noise: give make_plan an epsilon or a noise_multiplier.",
     "num_shares reconstruction_threshold": "SecAgg+ is for SecAggDPFTRL, with a plan of nodes.",
     "max_weight clipping_range quantization_range modulus_range": "The bound on one node's update "
     "rests on SecAgg+'s weights and ranges, so SecAggDPFTRL derives them.",
@@ -87,8 +100,8 @@ def run_of_silos(given: Arguments) -> tuple[Run, Roll | None]:
     """With the roll of a consortium, if there is one."""
     plan, settings = _checked("SiloDPFTRL", given, "record")
     limits = {"at_least": protocol.LEAST_NORM, "at_most": protocol.LARGEST_NORM}
-    checks.real("clipping_norm", given["clipping_norm"], **limits)
-    checks.whole("min_usable_replies", settings.min_usable_replies)
+    if given["clipping_norm"] is not None:
+        checks.real("clipping_norm", given["clipping_norm"], **limits)
     if settings.fraction_evaluate and plan.rule.secret:
         raise ValueError(_betraying("fraction_evaluate"))
     silos = _optional("min_available_nodes", given)
@@ -99,7 +112,8 @@ def run_of_silos(given: Arguments) -> tuple[Run, Roll | None]:
             "SiloDPFTRL needs min_available_nodes, the number of silos. Without it, a silo that "
             "was started twice would be summed twice, which breaks ε."
         )
-    selection = EverySilo(silos, _fewest(silos, given))
+    fewest, replies = _fewest(silos, given)
+    selection, settings = EverySilo(silos, fewest), replace(settings, min_usable_replies=replies)
     store = _store(plan, settings, given["state_dir"])
     return Run(plan, settings, selection, SiloSums(silos), store), None
 
@@ -113,15 +127,21 @@ def _of_a_consortium(
         raise ValueError(f"min_available_nodes is {silos}, and the consortium has {count} silos.")
     if settings.fraction_evaluate:
         raise ValueError(f"A consortium refuses fraction_evaluate. {USE_SCORE}")
-    settings = replace(settings, consortium=consortium.digest)
+    settings = replace(
+        settings, consortium=consortium.digest, excess=count / max(1, count - consortium.colluders)
+    )
     store = _store(plan, settings, given["state_dir"])
     roll = Roll(consortium, settings.patience.full_timeout, store)
-    roster = Roster(roll, _fewest(count, given))
+    roster = Roster(roll, max(_fewest(count, given)))
     return Run(plan, settings, roster, Shares(roll, roster), store), roll
 
 
-def _fewest(silos: int, given: Arguments) -> int:
-    return _optional("min_cohort", given, at_least=1, at_most=silos) or 1
+def _fewest(silos: int, given: Arguments) -> tuple[int, int]:
+    """Connected silos and usable replies. Each is most of the silos, unless the other is lower."""
+    names = "min_cohort", "min_usable_replies"
+    connected, replies = (_optional(name, given, at_least=1, at_most=silos) for name in names)
+    default = min(silos // 2 + 1, connected or silos, replies or silos)
+    return connected or default, replies or default
 
 
 def record_names(given: Arguments) -> tuple[str, str]:
@@ -157,12 +177,21 @@ def _checked(strategy: str, given: Arguments, unit: str) -> tuple[Plan, Settings
     norm, metrics = given["clipping_norm"], given.get("private_metrics")
     adaptive = norm if isinstance(norm, AdaptiveClipping) else None
     cohort, share = given.get("num_sampled_clients"), given.get("private_metrics_share", 0.05)
-    optimizer = "server_optimizer server_learning_rate server_momentum beta_1 beta_2 tau"
+    name, rate, momentum = (
+        given[f"server_{x}"] for x in ("optimizer", "learning_rate", "momentum")
+    )
+    if momentum is None:
+        chosen = norm is None and name == "sgd"
+        momentum = (plan.arguments.get("momentum") or momentum_for(plan.rounds)) if chosen else 0.0
+    if norm is not None:
+        norm = checks.real(
+            "clipping_norm", adaptive.initial if adaptive else norm, at_least=LEAST_NORM
+        )
+    elif plan.rounds < 2:
+        raise ValueError("A run of one round cannot find its own settings. Give a clipping_norm.")
     return plan, Settings(
         strategy=strategy,
-        clipping_norm=checks.real(
-            "clipping_norm", adaptive.initial if adaptive else norm, at_least=LEAST_NORM
-        ),
+        clipping_norm=norm,
         adaptive=adaptive,
         private_metrics=metric_ranges({} if metrics is None else metrics),
         private_metrics_share=checks.real("private_metrics_share", share, above=0, at_most=0.5),
@@ -171,10 +200,12 @@ def _checked(strategy: str, given: Arguments, unit: str) -> tuple[Plan, Settings
         patience=Patience(
             _seconds("cohort_timeout", given), _seconds("full_cohort_timeout", given)
         ),
-        min_usable_replies=checks.whole(
-            "min_usable_replies", given["min_usable_replies"], at_least=0
+        min_usable_replies=_optional("min_usable_replies", given) or 0,
+        optimizer=make_optimizer(
+            plan.rounds, name, rate, momentum, given["beta_1"], given["beta_2"], given["tau"]
         ),
-        optimizer=make_optimizer(plan.rounds, *(given[name] for name in optimizer.split())),
+        rate_is_given=rate is not None,
+        safeguards=_flag("safeguards", given),
         frozen_keys=_keys("frozen_keys", given) or (),
         nonnegative_keys=_keys("nonnegative_keys", given),
         fraction_evaluate=checks.real(

@@ -60,6 +60,7 @@ _STRATEGY_KEYS: dict[str, type] = {
     "full-cohort-timeout": float,
     "min-usable-replies": int,
     "rehearse": bool,
+    "safeguards": bool,
     "allow-new-nodes": bool,
 }
 _SHORT_NAMES = {"cohort": "num-sampled-clients", "rounds": "num-server-rounds"}
@@ -104,8 +105,6 @@ def build(
             target_quantile=values["target-quantile"],
         )
     arguments |= overrides
-    if "clipping_norm" not in arguments:
-        raise _missing("clipping-norm")
     plan, unit = arguments.pop("plan", None), arguments.pop("unit", "node")
     cohort = arguments.get("num_sampled_clients")
     plan = plan or _plan(values, cohort, unit)
@@ -176,7 +175,7 @@ def _require_the_table(run_config: Mapping[str, object], overrides: Mapping[str,
     if any(key.startswith(_TABLE) for key in run_config) or ("plan" in overrides and not flat):
         return
     example = {"num-server-rounds": 100, "epsilon": 2.0, "delta": 1e-5, "population": 2000}
-    example |= {"cohort": 100, "clipping-norm": 0.05}
+    example["cohort"] = 100
     entries = flat if flat.keys() & {"delta", "plan"} else example | flat
     lines = [
         f"{k} = {json.dumps(v, default=str).replace('Infinity', 'inf')}" for k, v in entries.items()

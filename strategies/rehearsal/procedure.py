@@ -14,6 +14,7 @@ from fl_dpftrl.strategies.rehearsal.report import Finding, Rehearsal
 from fl_dpftrl.strategies.run.footprint import footprint
 from fl_dpftrl.strategies.run.operator_log import log, model_advice, shortened
 from fl_dpftrl.strategies.run.run import Run
+from fl_dpftrl.strategies.run.safeguards import hopeless
 from fl_dpftrl.strategies.run.state import TrainingState
 from fl_dpftrl.strategies.selection.contract import Pool
 from fl_dpftrl.strategies.selection.waiting import shortfall
@@ -98,6 +99,8 @@ def _grouped(errors: dict[int | str, list[str]]) -> Iterator[Finding]:
 
 def _of_the_model(state: TrainingState, run: Run) -> Iterator[Finding]:
     yield from (Finding("warning", text) for text in model_advice(state, run.settings))
+    if run.settings.safeguards and (reason := hopeless(state)):
+        yield Finding("error", reason)
     sent = sum(len(array.data) for array in state.model.values())
     if (untrained := sum(map(len, state.layout.untrained(state.model).values()))) > max(
         sent / 2, 1e6

@@ -69,7 +69,7 @@ class UpdateInspector:
             return
         if not self._changed:
             yield Finding(
-                "warning",
+                "error",
                 "No node changed any array, so the run would release noise alone. Check that the "
                 "ClientApp trains, and returns the trained arrays.",
             )
@@ -104,6 +104,8 @@ class UpdateInspector:
 
     def _of_the_norms(self) -> Iterator[Finding]:
         limit, median = self._state.clipping_norm, statistics.median(self._norms)
+        if "choices" in self._state.notes:
+            return
         seen = (
             f"The updates have norms from {min(self._norms):.3g} to {max(self._norms):.3g}, and "
             f"the clipping norm is {limit:.3g}."

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.plans.statement import TRUSTED_SERVER
 from fl_dpftrl.silos.consortium.wording import IN_EVERY_SILO
-from fl_dpftrl.strategies.run.settings import Settings, vector_of
+from fl_dpftrl.strategies.run.settings import Settings, parts_of
+from fl_dpftrl.strategies.run.state import Released
 from fl_dpftrl.strategies.selection.contract import Selection
 
 OPERATOR_LOG = (
@@ -53,6 +53,11 @@ OWN_TIMING = (
     "sees to that, except for an upload that ends in the moments after the timeout in which it "
     "checks the unread replies. That check takes longer when those are many or large."
 )
+_OWN_PARTS = {
+    "watch": "The run may stop on a noised count of who contributes. That takes about 1% of ρ, "
+    "inside this ε.",
+    "choices": "The run finds its own settings from noised norms and sums, inside this ε.",
+}
 
 
 @dataclass(frozen=True)
@@ -111,12 +116,13 @@ SECURE_AGGREGATION = Caveats(
 
 
 def statement_of(
-    settings: Settings, caveats: Caveats, selection: Selection, plan: Plan
+    settings: Settings, caveats: Caveats, selection: Selection, released: Released
 ) -> dict[str, Any]:
-    statement = plan.statement()
+    statement = (plan := released.plan).statement()
     assumed = [caveats.trust, *statement["assumptions"][1:], *caveats.assumptions]
-    for part in vector_of(plan, settings.fixed(plan)).parts:
+    for part in parts_of(plan, settings.fixed(plan)):
         assumed.append(f"{part.words}. That takes {100 * part.share:.3g}% of ρ, inside this ε.")
+    assumed += [words for note, words in _OWN_PARTS.items() if note in released.notes]
     if selection.secret:
         assumed.append(STOPS_IGNORE_THE_SAMPLE)
     chosen = {

@@ -43,6 +43,8 @@ class Sums(NamedTuple):
     parts: Doubles
     noise: float = 0.0
     """In a question's vector, if the replies brought their own."""
+    excess: float = 1.0
+    """How many times the plan's variance such noise has."""
     void: bool = False
     """The round has no sums, and moves nothing."""
 

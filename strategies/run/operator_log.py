@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fl_dpftrl.parts.vote import LARGEST_DEFAULT_RATE, Vote
+from fl_dpftrl.parts.vote import LARGEST_DEFAULT_RATE, NORM_METRIC, Vote
 from fl_dpftrl.plans.statement import format_guarantee
 from fl_dpftrl.privacy.accounting import format_up
 from fl_dpftrl.spelling import printable_record
@@ -13,6 +13,7 @@ from fl_dpftrl.strategies.run.collector import Tally
 from fl_dpftrl.strategies.run.release import Round
 from fl_dpftrl.strategies.run.settings import Settings
 from fl_dpftrl.strategies.run.state import TrainingState
+from fl_dpftrl.strategies.run.stepping import RATE_METRIC
 from fl_dpftrl.strategies.selection.contract import Selection
 
 # A child of Flower's logger, so that these lines reach `flwr log`.
@@ -78,7 +79,7 @@ def model_advice(state: TrainingState, settings: Settings) -> Iterator[str]:
 
 def swamped(state: TrainingState, per_round: float) -> str | None:
     """A warning, if rounds whose updates add up to `per_round` clipping norms are hopeless."""
-    noise = state.plan.rmse * math.sqrt(state.layout.size / state.vector.update_share)
+    noise = state.plan.rmse * math.sqrt(state.layout.size / state.usual_share)
     if noise <= (signal := state.plan.rounds * per_round):
         return None
     return (
@@ -88,12 +89,32 @@ def swamped(state: TrainingState, per_round: float) -> str | None:
     )
 
 
+def _choices(released: Round) -> None:
+    state = released.state
+    typical, metrics = state.notes["choices"]["typical"], state.metrics.get(state.round, {})
+    if released.only_measures and typical:
+        log.info(
+            "A typical update has a norm of about %.3g, so the run begins with clipping_norm=%.3g.",
+            *(typical, state.clipping_norm),
+        )
+    elif released.only_measures:
+        log.info("This round only measured the updates' norms, and the next will too.")
+    if state.round == state.plan.rounds and RATE_METRIC in metrics:
+        log.info(
+            "The run ended with clipping_norm=%.3g and server_learning_rate=%.3g. Its model is the "
+            "mean of the last %d. The result's train metrics have each round's settings.",
+            *(metrics[NORM_METRIC], metrics[RATE_METRIC], state.notes["choices"]["averaged"]),
+        )
+
+
 class OperatorLog:
     def __init__(self, settings: Settings, selection: Selection) -> None:
         self._settings, self._selection = settings, selection
         self._warned: set[str] = set()
         self._rounds = self._empty_rounds = 0
         self.is_new = True
+        self.short: str | None = None
+        """What to say if the app's own loop goes no further."""
 
     def statement(self, statement: Mapping[str, Any]) -> None:
         """Only its head, and what the user has opted out of."""
@@ -126,6 +147,12 @@ class OperatorLog:
             *(state.plan.delta, "" if secret else counts),
         )
         self._rounds += 1
+        self.short = (
+            f"The app's loop ended after round {state.round:,} of {state.plan.rounds:,}. The "
+            "plan's noise is made for all of them, so run them all, or plan for fewer rounds."
+        )
+        if "choices" in state.notes:
+            _choices(released)
         if tally.usable or secret:
             self._advise(released, tally)
         else:
@@ -133,7 +160,12 @@ class OperatorLog:
         if state.round == state.plan.rounds:
             self.ended()
 
+    def dropped(self) -> None:
+        if self.short:
+            log.warning("%s", self.short)
+
     def ended(self) -> None:
+        self.short = None
         if self._empty_rounds:
             log.warning(
                 "%s %d of the %d rounds since this start were empty: they released noise alone.",
@@ -160,7 +192,8 @@ class OperatorLog:
         if tally.problems:
             problems = shortened(tally.problems[0][1]) if secret else problems_of(tally.problems)
             log.warning("%s Replies that counted as zero include: %s", NOT_COVERED, problems)
-        norms, known = tally.clipped_norms / released.clipping_norm, tally.clipped is not None
+        norms = tally.clipped_norms / released.clipping_norm
+        known = tally.clipped is not None and self._settings.clipping_norm is not None
         self._warn_once("swamped", swamped(state, norms if known and not secret else state.cohort))
         # Updates shrink as a model learns, so only the first round says that the norm is wrong.
         far_below = norms < FAR_BELOW_THE_NORM * tally.usable and state.plan.noise_multiplier

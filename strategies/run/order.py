@@ -11,7 +11,13 @@ from flwr.app import Array
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.strategies.run.release import Round
 from fl_dpftrl.strategies.run.settings import Settings
-from fl_dpftrl.strategies.run.state import NO_REMARKS, Released, RemarkKind, TrainingState
+from fl_dpftrl.strategies.run.state import (
+    NO_REMARKS,
+    Released,
+    RemarkKind,
+    TrainingState,
+    first_notes,
+)
 from fl_dpftrl.strategies.run.store import Store
 
 
@@ -23,10 +29,10 @@ class RoundOrder:
         plan: Plan,
         settings: Settings,
         store: Store,
-        statement: Callable[[Plan], dict[str, Any]],
+        statement: Callable[[Released], dict[str, Any]],
     ) -> None:
         self._settings, self._store, self._statement = settings, store, statement
-        self._released = Released(plan, 0, NO_REMARKS, {})
+        self._released = Released(plan, 0, NO_REMARKS, first_notes(plan, settings))
         self._model: dict[str, Array] | None = None
         self._state: TrainingState | None = None
         self._open: Round | None = None
@@ -81,7 +87,7 @@ class RoundOrder:
             if model:
                 state.check_layout(model)
             if to_lock:
-                self._store.begin(state, self._statement(state.plan))
+                self._store.begin(state, self._statement(state.released))
             self._caught_up |= state.round > self._released.rounds
             self._publish(state)
             self._process = os.getpid()

@@ -1,14 +1,19 @@
 """What follows the sum, in every strategy: add noise, divide by a constant, step."""
 
 import math
+from dataclasses import asdict
 
 from fl_dpftrl.aggregation.filtering import Decoder
 from fl_dpftrl.aggregation.noise import NoiseStream, UseTile
 from fl_dpftrl.aggregation.randomness import new_key
 from fl_dpftrl.mechanisms.contract import Doubles, Floats
+from fl_dpftrl.parts.contract import Reading
+from fl_dpftrl.parts.norms import Contributors
+from fl_dpftrl.steering.watch import Watch
 from fl_dpftrl.strategies.run.collector import Collection
 from fl_dpftrl.strategies.run.settings import Settings
 from fl_dpftrl.strategies.run.state import TrainingState
+from fl_dpftrl.strategies.run.stepping import stepper_of
 from fl_dpftrl.strategies.selection.contract import Cohort
 
 # The two streams of noise, as state folders and seeds know them.
@@ -32,45 +37,43 @@ class Round:
         self.number, self.clipping_norm = state.round + 1, state.clipping_norm
         self.state, self.cohort, self.collection = state, cohort, collection
         self._settings, self._adds_noise = settings, adds_noise
-        sizes = {_UPDATE: state.layout.size, _PARTS: state.vector.size}
+        self._vector, self._stepper = state.vector, stepper_of(state, settings)
+        self._unit = self.clipping_norm / math.sqrt(self._vector.update_share)
+        self.only_measures = not state.notes.get("choices", {"typical": True})["typical"]
+        sizes = {_UPDATE: state.layout.size, _PARTS: self._vector.size}
         self._multiplier = state.plan._multiplier_for(sum(sizes.values()))
         self._streams = {name: self._stream(name, size) for name, size in sizes.items() if size}
 
     def step(self, updates: Floats | None) -> None:
-        """Noise, divide and step a tile at a time, while it is in the processor's cache.
+        """Noise the updates, and hand them on a tile at a time. None is a void round."""
+        self._add_noise(_UPDATE, updates, self._unit, self._stepper.take)
 
-        None is a void round.
-        """
-        state, optimizer = self.state, self._settings.optimizer
-        norm = self.clipping_norm / math.sqrt(state.vector.update_share)
-        statistics = state.layout.statistics
-
-        def step_tile(span: slice, noisy: Doubles) -> None:
-            noisy /= state.cohort
-            # Running statistics take the plain mean. Momentum would carry them past it.
-            own = statistics[slice(*statistics.searchsorted([span.start, span.stop]))]
-            averaged = state.weights[own] + noisy[own - span.start]
-            optimizer.step(self.number, state.weights[span], state.moments[:, span], noisy)
-            state.weights[own] = averaged
-
-        self._add_noise(_UPDATE, updates, norm, step_tile)
-        # A variance below one round's noise says nothing, and a layer that divides by it blows up.
-        floor = state.plan.noise_multiplier * norm / state.cohort
-        for slot in state.layout.slots:
-            if slot.nonnegative and floor:
-                state.weights[slot.span].clip(floor, out=state.weights[slot.span])
-
-    def finish(self, parts: Doubles | None) -> None:
+    def finish(self, parts: Doubles | None, excess: float) -> None:
         """Noise and read the parts, and make the state that of the next round."""
-        state = self.state
-        state.model = state.layout.unflatten(state.weights, state.model)
-        if parts is None and state.vector.size:
+        state, vector, reading = self.state, self._vector, Reading(self.clipping_norm)
+        if parts is None and vector.size:
             self._add_noise(_PARTS, None, 1.0, lambda *_: None)
         elif parts is not None and parts.size:
-            scaled = parts * (scale := state.vector.scale)
+            scaled = parts * (scale := vector.scale)
             self._add_noise(_PARTS, scaled, 1.0, scaled.__setitem__)
-            reading = state.vector.read(scaled / scale / state.cohort, self.clipping_norm)
-            state.metrics[self.number], state.clipping_norm = reading.metrics, reading.clipping_norm
+            reading = vector.read(scaled / scale / state.cohort, self.clipping_norm)
+        if "watch" in state.notes:
+            count = None if parts is None else float(reading.measured[Contributors][0])
+            watch = Watch(**state.notes["watch"])
+            watch = watch.told(
+                self.number, count, state.plan, state.cohort, state.variances, excess
+            )
+            state.notes = {**state.notes, "watch": asdict(watch)}
+        self._stepper.finish(reading, excess)
+        # A variance below one round's noise says nothing, and a layer that divides by it blows up.
+        floor = state.plan.noise_multiplier * self._unit / state.cohort
+        for slot in state.layout.slots if floor and not self.only_measures else ():
+            if slot.nonnegative:
+                state.weights[slot.span].clip(floor, out=state.weights[slot.span])
+        state.model = state.layout.unflatten(state.weights, state.model)
+        state.clipping_norm = reading.clipping_norm
+        if reading.metrics:
+            state.metrics[self.number] = reading.metrics
         state.history.record(self.number, self.cohort.counted)
         state.history.present = self.cohort.present or state.history.present
         state.round = self.number

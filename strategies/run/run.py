@@ -1,5 +1,6 @@
 """A round from start to end, in every strategy: select, collect, release, commit."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 from flwr.app import Array, RecordDict
 
 from fl_dpftrl.plans.plan import Plan
-from fl_dpftrl.strategies.run import caveats
+from fl_dpftrl.strategies.run import caveats, safeguards
 from fl_dpftrl.strategies.run.collector import Collection, Collector, Config, Reply, Sums, Tally
 from fl_dpftrl.strategies.run.footprint import footprint
 from fl_dpftrl.strategies.run.operator_log import NOT_COVERED, OperatorLog, log, problems_of
@@ -37,6 +38,7 @@ class Run:
         self._statement_of = partial(caveats.statement_of, settings, collector.caveats, selection)
         self.order = RoundOrder(plan, settings, store, self._statement_of)
         self.log, self._resuming = OperatorLog(settings, selection), True
+        weakref.finalize(self, self.log.dropped)  # Flower gives no notice that a loop has ended.
 
     def begin(self, initial: Mapping[str, Array]) -> TrainingState:
         self._resuming = True
@@ -52,6 +54,8 @@ class Run:
         """Wait for nodes, choose the cohort, and make its request."""
 
         def prepare(state: TrainingState) -> Round:
+            if self.settings.safeguards:
+                safeguards.before_a_round(state, self.order)
             cohort = self.select(state, lambda: connected(state))
             if (first := self.log.is_new) or self.store.path:
                 needs = footprint(state, self.collector, cohort.counted)
@@ -64,6 +68,7 @@ class Run:
                 self.order.note()
             return Round(state, self.settings, cohort, collection, self.collector.adds_noise)
 
+        self.log.short = None
         return self.order.open(server_round, model, prepare)
 
     def select(
@@ -111,20 +116,22 @@ class Run:
         """Sum the replies as they come, and release the open round, whoever answered."""
         taken = self.order.take(server_round)
         try:
-            updates, parts, _, void = self.sum_of(taken.collection, replies, tally)
+            updates, parts, _, excess, void = self.sum_of(taken.collection, replies, tally)
         except RuntimeError:
             self.order.detach()
             raise
         with self.order.committing(taken):
             taken.step(None if void else updates)
             del updates  # The new model can then have the sum's memory.
-            taken.finish(None if void else parts)
+            taken.finish(None if void else parts, max(excess, self.settings.excess))
         self.log.released(taken, tally)
+        if self.settings.safeguards and server_round == self.plan.rounds:
+            safeguards.check_finite(taken.state)
         return taken.state
 
     def statement(self) -> dict[str, Any]:
         released = self.order.released
-        return caveats.with_remarks(self._statement_of(released.plan), released.remarks)
+        return caveats.with_remarks(self._statement_of(released), released.remarks)
 
     def _strangers(self, state: TrainingState, nodes: Nodes) -> str | None:
         """A resumed run objects to them, unless any node may train in every round."""

@@ -1,8 +1,9 @@
 """Everything that a run carries from one round to the next."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -18,9 +19,12 @@ from fl_dpftrl.plans import plan_file
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.rules.turns import Holdout
 from fl_dpftrl.silos.protocol import STATISTICS
+from fl_dpftrl.steering.choices import MEASURING_NORM, Choices, Facts
+from fl_dpftrl.steering.variances import Variances
+from fl_dpftrl.steering.watch import LATE_SHARE, Watch
 from fl_dpftrl.strategies.model.layout import Layout, describe
 from fl_dpftrl.strategies.model.running_statistics import variance_keys
-from fl_dpftrl.strategies.run.settings import Settings, vector_of
+from fl_dpftrl.strategies.run.settings import Settings, parts_of
 from fl_dpftrl.strategies.selection.history import History
 
 RemarkKind: TypeAlias = Literal["assumptions", "not_covered"]
@@ -54,8 +58,9 @@ class TrainingState:
     `noise` and `cohort_key` are secret. `noise` is empty before round 1 and after the last.
     `metrics` holds the noised metrics of each round that had any.
     `arguments` are the fixed ones that the run began with, maybe under an older version.
-    `notes` are the run's id, its questions and its standing requests, as JSON. They are replaced,
-    and never changed. A run that opens with a question has an empty `model` until it is given one.
+    `notes` are the run's id, its questions, its standing requests and what it has measured, as
+    JSON. They are replaced, and never changed.
+    A run that opens with a question has an empty `model` until it is given one.
     """
 
     plan: Plan
@@ -82,21 +87,25 @@ class TrainingState:
         cohort_key = new_key(settings.seed, "cohort")
         notes = {"run": new_key(None).hex()[:32], "holdout": derive(cohort_key, "holdout").hex()}
         weights = _finite_weights(layout, model)
+        moments, fixed = settings.optimizer.init(weights), settings.fixed(plan)
+        if settings.clipping_norm is None:
+            rows = 3 if fixed["chooses the step"] else 2 + len(moments)
+            moments = np.zeros((rows, weights.size), weights.dtype)
         return cls(
             plan=plan,
-            arguments=settings.fixed(plan),
+            arguments=fixed,
             layout=layout,
             round=0,
             model=layout.unflatten(weights, model),
             weights=weights,
-            moments=settings.optimizer.init(weights),
-            clipping_norm=settings.clipping_norm,
+            moments=moments,
+            clipping_norm=settings.clipping_norm or MEASURING_NORM,
             noise={},
             cohort_key=cohort_key,
             history=history_of(plan, notes),
             metrics={},
             remarks=NO_REMARKS,
-            notes=notes,
+            notes=notes | first_notes(plan, settings),
         )
 
     def with_model(self, settings: Settings, model: Mapping[str, Array]) -> "TrainingState":
@@ -113,9 +122,36 @@ class TrainingState:
         """The planned one, which divides every round's sum."""
         return int(self.arguments["num_sampled_clients"])
 
-    @cached_property
+    @property
     def vector(self) -> Vector[RoundPart]:
-        return vector_of(self.plan, self.arguments)
+        """That of the next round. Its size never changes."""
+        parts: list[RoundPart] = [*self._users_parts]
+        if watch := self.notes.get("watch"):
+            parts.append(Watch(**watch).part(self.round + 1))
+        if choices := self.notes.get("choices"):
+            room = 1 - sum(part.share for part in parts)
+            parts += Choices(**choices).parts(self.facts, self.clipping_norm, room)
+        return Vector(tuple(parts))
+
+    @property
+    def usual_share(self) -> float:
+        """The update's, apart from a run's first rounds."""
+        shares = sum(part.share for part in self._users_parts)
+        return 1 - (shares + LATE_SHARE * ("watch" in self.notes))
+
+    @cached_property
+    def _users_parts(self) -> Sequence[RoundPart]:
+        return parts_of(self.plan, self.arguments)
+
+    @cached_property
+    def facts(self) -> Facts:
+        plan, shapes = self.plan, tuple(slot.shape for slot in self.layout.slots)
+        noise = plan.rmse * math.sqrt(self.notes["excess"]) / self.cohort
+        return Facts(shapes, plan.unit == "node", plan.rounds, noise)
+
+    @cached_property
+    def variances(self) -> Variances:
+        return Variances(self.plan)
 
     @property
     def released(self) -> Released:
@@ -146,6 +182,16 @@ class TrainingState:
     def sent_weights(self) -> Floats:
         """The flat form of `model`, which updates are measured from."""
         return self.weights if self.layout.lossless else self.layout.flatten(self.model)
+
+
+def first_notes(plan: Plan, settings: Settings) -> dict[str, Any]:
+    """A run watches and steers itself only if it began so."""
+    notes: dict[str, Any] = {"excess": settings.excess}
+    if settings.safeguards and plan.noise_multiplier:
+        notes["watch"] = asdict(Watch.after(0, plan, settings.cohort, settings.excess))
+    if settings.clipping_norm is None:
+        notes["choices"] = asdict(Choices())
+    return notes
 
 
 def history_of(plan: Plan, notes: Mapping[str, Any]) -> History:

@@ -110,9 +110,8 @@ class _Collection:
         if not self.question:
             updates *= -state.clipping_norm / math.sqrt(vector.update_share)
         noise = terms.noise(call.kind, call.share, size) if self.question else 0.0
-        return Sums(
-            updates, parts / vector.scale, noise * math.sqrt(len(self.roster) / sharing.honest)
-        )
+        excess = len(self.roster) / sharing.honest
+        return Sums(updates, parts / vector.scale, noise * math.sqrt(excess), excess)
 
     def _give_up(self, owing: set[str], tally: Tally) -> Sums:
         """Only a round can be void, and only if enough silos are left for the next."""

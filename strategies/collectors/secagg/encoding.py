@@ -11,7 +11,8 @@ one of the two that enclose it, whatever the random numbers are:
 
 - The d coordinates of the update move by less than √d·step in norm. The node clips to
   1 − √d·step, so what reaches the sum has a norm of at most 1.
-- A part's value stays in [−1, 1], because both ends are multiples of the step.
+- A part of one value stays in [−1, 1], because both ends are multiples of the step. A longer part
+  leaves room as the update does.
 - Zero stays zero, so a node that fails adds exactly what a missing node adds.
 
 The integers of n nodes, and their weights, add up to at most n·Q. That is below the modulus, so
@@ -108,6 +109,8 @@ class Encoding:
         norm /= self.clipping_norm
         counts = [1, was_clipped(norm, metrics), min(norm, 1)]
         parts = self.vector.sum_of(Units.of_updates([norm], [metrics]))
+        sizes = [part.size for part in self.vector.parts]
+        parts *= np.repeat([1 - rounding(n, self.levels) * (n > 1) for n in sizes], sizes or 0)
         # The margin in ClippedSum pays for this division, and for the product in `decode`.
         scaled = np.divide(update.total, self.clipping_norm, dtype=np.float64)
         return np.concatenate([scaled, parts, counts, [0]])

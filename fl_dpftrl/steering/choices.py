@@ -1,0 +1,145 @@
+"""The norm, the step and the momentum, for a run that was given no norm.
+
+The first rounds only measure the typical norm of an update. The norm and a first step follow from
+that and from public facts. The step is then corrected by how far the updates have added up.
+docs/explanation/settings.md gives the reasons, and the tasks that the constants were fitted on.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from fl_dpftrl.mechanisms.contract import Doubles
+from fl_dpftrl.parts.norms import CENTRES, Clipped, Lengths, bells
+
+MEASURING_NORM = 1e9
+"""No node's own clipping may hide the norm of its update."""
+IDLE_SHARE = 1e-4
+"""The layout of a run's vector is fixed, so what a round has no use for gets next to nothing."""
+
+# In pairs, the second is for a model with few outputs.
+_QUIET_RATIOS, _NORMS, _QUIET_NORM = (0.002, 0.02), (0.03, 0.7), 2.5
+_CERTAIN = 5.5
+_VOTE_SHARE, _CLIPPED = 0.05, 0.005
+_LINEAR, _DEEPER, _NODES, _NOISE_FLOOR = 1.0, 0.26, 0.15, 0.01
+_GOAL, _GOAL_FLOOR, _SWINGS = 0.35, 0.05, 0.4
+_MOMENTUM, _MEMORIES, _LONG = 0.85, 3, 100
+_AVERAGED, _AVERAGED_IF_QUIET = 0.3, 0.6
+
+
+def momentum_for(rounds: int) -> float:
+    return min(_MOMENTUM, max(0.0, 1 - _MEMORIES / rounds))
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is public. `noise` is the plan's rmse over the cohort."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    of_nodes: bool
+    rounds: int
+    noise: float
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def deeper(self) -> bool:
+        return sum(len(shape) > 1 for shape in self.shapes) > 1
+
+    @property
+    def few_outputs(self) -> bool:
+        """Whether it looks like a model of a risk or a number, and not of one of many classes."""
+        narrow = any(len(shape) == 2 and min(shape) <= 2 for shape in self.shapes)
+        return narrow or all(len(shape) < 2 for shape in self.shapes)
+
+    @property
+    def quiet(self) -> bool:
+        """Whether the run can afford to clip almost nobody."""
+        return self.noise * math.sqrt(self.size) / self.rounds <= _QUIET_RATIOS[self.few_outputs]
+
+    @property
+    def averaged_after(self) -> int:
+        """The last model is the mean of those of the later rounds."""
+        return math.floor(self.rounds * (1 - (_AVERAGED_IF_QUIET if self.quiet else _AVERAGED)))
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the run has found so far. Sums are of noised values over the cohort."""
+
+    histogram: list[float] = field(default_factory=lambda: [0.0] * len(CENTRES))
+    typical: float = 0.0
+    """The typical norm of an update, or 0 while it is being measured."""
+    first_norm: float = MEASURING_NORM
+    votes: float = 0.0
+    swings: float = 0.0
+    """The sum of the rounds' squared mean updates."""
+    step: float = 0.0
+    """How far the weights move for each clipping norm that the mean updates add up to."""
+    averaged: int = 0
+
+    def parts(self, facts: Facts, clipping_norm: float, room: float) -> tuple[Lengths, Clipped]:
+        """`room` is the share that the run's other parts leave."""
+        if not self.typical:
+            return Lengths(room - 2 * IDLE_SHARE, clipping_norm), Clipped(IDLE_SHARE)
+        return Lengths(IDLE_SHARE, clipping_norm), Clipped(
+            _VOTE_SHARE if facts.quiet else IDLE_SHARE
+        )
+
+    def measured(self, facts: Facts, histogram: Doubles, noise: float) -> Self:
+        """`noise` is the deviation in the histograms' sum. It must not explain the peak."""
+        total = np.add(self.histogram, histogram)
+        candidates = np.exp(np.linspace(CENTRES[0], CENTRES[-1], 401))
+        fits = bells(candidates) @ total
+        if not fits.max() > _CERTAIN * noise:
+            return replace(self, histogram=total.tolist())
+        typical = float(candidates[fits.argmax()])
+        norm = typical * (_QUIET_NORM if facts.quiet else _NORMS[facts.few_outputs])
+        return replace(self, histogram=[], typical=typical, first_norm=norm)
+
+    def for_a_rate(self, facts: Facts, rate: float, momentum: float) -> Self:
+        """With a rate of the user's, the norm sets the step."""
+        wanted = self.first_step(facts) * (1 - momentum) / rate
+        norm = min(self.typical, max(1e-3 * self.typical, wanted))
+        return self if facts.quiet else replace(self, first_norm=norm)
+
+    def norm(self, facts: Facts, server_round: int) -> float:
+        """In a quiet run it rises until hardly anyone is clipped, since clipping biases risks."""
+        if not (self.typical and facts.quiet):
+            return self.first_norm
+        clipped = self.votes / math.sqrt(_VOTE_SHARE) - _CLIPPED * server_round
+        gain = 0.05 / max(facts.noise, 0.05)
+        return self.first_norm * math.exp(min(gain * max(0.0, clipped), 30.0))
+
+    def first_step(self, facts: Facts) -> float:
+        """It leaves about a fixed amount of noise in each weight."""
+        if facts.of_nodes:  # A node's norm says more of its own learning rate than of the model.
+            tolerated = _NODES
+        elif facts.deeper:
+            tolerated = _DEEPER / math.sqrt(max(1.0, self.typical))
+        else:
+            tolerated = _LINEAR / self.typical
+        if facts.quiet:  # Weights that jitter give too low a risk, and a long run has time.
+            tolerated *= min(1.0, _LONG / facts.rounds)
+        return tolerated / math.hypot(facts.noise, _NOISE_FLOOR)
+
+    def corrected_step(
+        self, facts: Facts, momentum: float, square: float, in_sum: float, in_rounds: Doubles
+    ) -> float:
+        """Larger if the updates have added up to more than a good step would have let them.
+
+        `square` is that of their sum. The last two are the noise's variances in one coordinate.
+        """
+        size, root = facts.size, math.sqrt(2 * facts.size)
+        signal, doubt = max(0.0, square - size * in_sum), root * in_sum
+        swings = self.swings - size * in_rounds.sum() - 2 * root * np.linalg.norm(in_rounds)
+        goal = _GOAL * (facts.noise * math.sqrt(size) + _GOAL_FLOOR)
+        goal *= math.sqrt(len(in_rounds) / facts.rounds)
+        correction = (signal + doubt) / (goal + _SWINGS * max(0.0, swings) + doubt)
+        # With less momentum than our own, a step of the same size is less stable.
+        caution = min(1.0, (1 - momentum_for(facts.rounds)) / (1 - momentum))
+        return float(self.first_step(facts) * caution * correction)
