@@ -8,7 +8,7 @@ setup: .venv/.installed
 
 demo: setup
 	$(BIN)/fl-dpftrl compare --model scattering --out results \
-		--strategy non-private,flower-dp,independent,auto,banded-sampled
+		--strategy non-private,flower-dp,independent,auto,independent-sampled
 
 test: setup
 	. .ci/environment && $(BIN)/pytest -n 2 --dist worksteal

@@ -105,6 +105,8 @@ def _signature(value: Any) -> str:
             default = parameter.default
             if str(default).startswith("setting("):  # A field with its line of help.
                 default = default.arguments[0]
+            if str(default).isupper() and isinstance(default, griffe.ExprName):  # A constant.
+                default = value.modules_collection[default.canonical_path].value
             words.append(parameter.name + (f"={default}" if default else ""))
     return f"{value.name}({', '.join(words)})"
 

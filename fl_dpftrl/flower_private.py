@@ -10,10 +10,12 @@ from typing import Any
 
 _NAMES = {
     "app.message": "make_message remove_content_from_message",
+    "common.config": "flatten_dict parse_config_args",
     "common.constant": "ErrorCode NOOP_ACCOUNT_NAME NOOP_FLWR_AID SUPERLINK_NODE_ID SubStatus",
     "common.serde_utils": "metadata_from_proto",
-    "compat.common.recorddict_compat": "arrayrecord_to_parameters fitres_to_recorddict "
-    "parameters_to_arrayrecord recorddict_to_fitins recorddict_to_fitres",
+    "compat.common.recorddict_compat": "arrayrecord_to_parameters evaluateins_to_recorddict "
+    "fitins_to_recorddict fitres_to_recorddict parameters_to_arrayrecord recorddict_to_fitins "
+    "recorddict_to_fitres",
     "proto.message_pb2": "ConfirmMessageReceivedRequest ObjectTree PullObjectRequest "
     "PullObjectResponse",
     "proto.runtime_pb2": "PullAppMessagesRequest PullAppMessagesResponse",

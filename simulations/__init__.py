@@ -17,7 +17,7 @@ def run_study(
     /,
     *,
     out: str | os.PathLike[str] | None = None,
-    app: App | str | None = None,
+    app: App | str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> "pandas.DataFrame":
     """Run a study, and return a table with one row for each run.
@@ -29,8 +29,8 @@ def run_study(
     out
         A folder for the report. Runs are saved there as they end, and are not repeated.
     app
-        Your own Flower app, to train in place of the built-in data and models, or the
-        `package.module:function` that returns it.
+        Your own Flower app, to train in place of the built-in data and models: its folder, an
+        `App`, or the `package.module:function` that returns one.
     **settings
         The options of `fl-dpftrl compare`, with underscores. They override the file's.
 
@@ -40,21 +40,24 @@ def run_study(
     >>> list(runs.strategy), list(runs.metrics[0])
     (['independent', 'blt'], ['accuracy', 'balanced_accuracy', 'auc', 'loss'])
     """
-    from fl_dpftrl.simulations.studies.settings import make_study, read_settings
+    from fl_dpftrl.simulations import extras
+    from fl_dpftrl.simulations.studies.opening import open_study
+    from fl_dpftrl.simulations.studies.settings import read_settings
 
     own = app if isinstance(app, App) else None
     if app is not None:
-        if not isinstance(app, App | str):
-            raise ValueError(f"app must be an App, and is a {type(app).__name__}.")
+        if not isinstance(app, App | str | os.PathLike):
+            raise ValueError(f"app must be an App or a folder, and is a {type(app).__name__}.")
         # The recorded command can only show where the App's function would be named.
         settings["app"] = "MODULE:FUNCTION" if own else app
-    checked = make_study(({} if file is None else read_settings(Path(file))) | settings)
+    given = ({} if file is None else read_settings(Path(file))) | settings
+    checked, project = open_study(given, ["pandas", *(() if out is None else extras.REPORTS)])
 
     import pandas
 
     from fl_dpftrl.simulations.studies import study
 
-    results = study.run(checked, None if out is None else Path(out), app=own)
+    results = study.run(checked, None if out is None else Path(out), app=own or project)
     if out is not None:
         from fl_dpftrl.simulations.report import write_report
 

@@ -37,6 +37,7 @@ class MessageStrategy(Strategy):
         self.arrayrecord_key, self.configrecord_key = records
         self._training: Batch | None = None
         self._evaluation: Batch | None = None
+        self._on_tally: Callable[[Tally], None] | None = None  # A study is the operator too.
 
     @classmethod
     def from_run_config(cls, run_config: Mapping[str, object], **overrides: Any) -> Self:
@@ -116,6 +117,8 @@ class MessageStrategy(Strategy):
         if self._training is None:
             raise RuntimeError(f"Round {server_round} is not open. Configure it first.")
         uncovered, tally = MetricMeans(), Tally()
+        if self._on_tally:
+            self._on_tally(tally)
         if self._run.settings.release_client_metrics:
             tally.on_usable = lambda _, metrics: uncovered.add(metrics)
         state = self._run.finish(server_round, self._training.first_replies(replies), tally)

@@ -1,6 +1,7 @@
 """The generated reference is current, and the examples in its docstrings run."""
 
 import doctest
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -20,6 +21,10 @@ WITH_EXAMPLES = sorted(
 def test_the_reference_pages_are_what_make_docs_writes():
     for name, text in reference.pages().items():
         assert (reference.FOLDER / name).read_text("utf-8") == text, "Run `make docs`."
+
+
+def test_a_default_is_shown_by_its_value_and_not_by_a_constants_name():
+    assert not re.findall(r"\w=[A-Z_]{2,}\b", (reference.FOLDER / "api.md").read_text("utf-8"))
 
 
 def test_examples_are_looked_for_behind_the_symlinks_too():

@@ -16,6 +16,8 @@ from fl_dpftrl.cli.status import status
 from fl_dpftrl.cli.study import study
 from fl_dpftrl.cli.theory import theory
 from fl_dpftrl.cli.total import total
+from fl_dpftrl.simulations import extras
+from fl_dpftrl.simulations.user_functions import BrokenAppError
 from fl_dpftrl.spelling import printable
 
 app = typer.Typer(
@@ -27,17 +29,6 @@ app = typer.Typer(
 for command in (plan, simulate, compare, study, total, status, export, audit, theory):
     app.command()(command)
 
-_SIMULATION_EXTRA = {
-    "jinja2",
-    "keras",
-    "matplotlib",
-    "mlxtend",
-    "pandas",
-    "ray",
-    "sklearn",
-    "tensorflow",
-}
-
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -48,15 +39,19 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         sys.exit(app(arguments or ["--help"], prog_name="fl-dpftrl", standalone_mode=False) or 0)
     except click.ClickException as error:
         _refuse(error.format_message())
+    except BrokenAppError as error:
+        _refuse(str(error), status=1)
     except (ValueError, OSError) as error:
         _refuse(str(error))
+    except extras.MissingExtraError as error:
+        _refuse(str(error))
     except ModuleNotFoundError as error:
-        if error.name not in _SIMULATION_EXTRA:
+        if not (remedy := extras.remedy(str(error.name))):
             raise
-        _refuse(f"This command needs {error.name}. Install fl-dpftrl with its `simulation` extra.")
+        _refuse(remedy)
 
 
-def _refuse(reason: str) -> NoReturn:
+def _refuse(reason: str, status: int = 2) -> NoReturn:
     line = printable(" ".join(reason.split()))
     print("error:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in line), file=sys.stderr)
-    sys.exit(2)
+    sys.exit(status)

@@ -5,15 +5,16 @@ from typing import Annotated, Any
 import typer
 
 from fl_dpftrl.cli.options import Epsilon, Json
-from fl_dpftrl.cli.study_options import Out, settings_from, with_study_options
+from fl_dpftrl.cli.study_options import Out, settings_from, was_given, with_study_options
 from fl_dpftrl.cli.study_output import run_and_print
+from fl_dpftrl.simulations.studies.settings import is_folder
 
 Strategy = Annotated[
     str | None,
     typer.Option(
         "--strategy",
         "--mechanism",
-        help="A mechanism, or a baseline of compare. By default blt, or auto with silos.",
+        help="A mechanism, or a row of compare. By default blt, or auto with silos or a folder.",
     ),
 ]
 
@@ -27,7 +28,9 @@ def simulate(
     **options: Any,
 ) -> None:
     """Train a model with one strategy, and show its privacy statement."""
-    if strategy is None:
-        strategy = "auto" if options["unit"] == "record" else "blt"
-    settings = settings_from(options) | {"strategy": strategy, "epsilon": epsilon}
+    if strategy is None:  # A folder says only later whether it is of silos.
+        strategy = "auto" if options["unit"] == "record" or is_folder(options["app"]) else "blt"
+    settings = settings_from(options) | {"strategy": strategy}
+    if was_given("epsilon"):
+        settings["epsilon"] = epsilon
     run_and_print(settings, out, as_json, statement=True)

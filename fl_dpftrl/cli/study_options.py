@@ -5,6 +5,7 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Annotated, Any
 
+import click
 import typer
 
 from fl_dpftrl.cli.options import Command, with_options
@@ -27,9 +28,15 @@ def with_study_options(command: Command) -> Command:
     return with_options(map(_parameter, fields(Study)), command)
 
 
+def was_given(option: str) -> bool:
+    """Its value cannot tell: an app's folder may have another default."""
+    source = click.get_current_context().get_parameter_source(option)
+    return source is not click.core.ParameterSource.DEFAULT
+
+
 def settings_from(options: dict[str, Any]) -> dict[str, Any]:
     """The settings that were given, with comma-separated lists taken apart."""
-    settings = {name: value for name, value in options.items() if value is not None}
+    settings = {name: value for name, value in options.items() if was_given(name)}
     for name in settings.keys() & _COMMA_LISTS:
         settings[name] = [word.strip() for text in settings[name] for word in text.split(",")]
     if "epsilon" in settings:

@@ -1,11 +1,13 @@
 """All that a study knows of what it trains, and of how a model is scored."""
 
 import math
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from flwr.app import ArrayRecord, ConfigRecord
+from flwr.serverapp.strategy import Strategy
 from numpy.typing import NDArray
 
 from fl_dpftrl import checks
@@ -13,8 +15,21 @@ from fl_dpftrl.simulations.network.nodes import Train
 
 Scores = dict[str, float]
 
-_PREFERRED = ("accuracy", "rmse", "loss")
 _LOWER_IS_BETTER = ("loss", "error", "mse", "mae", "perplexity")
+
+
+def is_accuracy(name: str) -> bool:
+    """Apps call it eval_acc, test-accuracy and the like."""
+    return not {"acc", "accuracy"}.isdisjoint(re.split(r"[\W_]", name.lower()))
+
+
+def accuracy_among(scores: Collection[str]) -> str | None:
+    return _named("accuracy", [name for name in scores if is_accuracy(name)])
+
+
+def _named(word: str, alike: list[str]) -> str | None:
+    """The score of this very name, or else the only one like it."""
+    return word if word in alike else alike[0] if len(alike) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -28,7 +43,8 @@ class Metric:
     def among(cls, scores: Collection[str], name: str | None, minimize: bool | None) -> Self:
         """The metric that was asked for. What was left open follows from the scores' names."""
         if name is None:
-            usual = [each for each in _PREFERRED if each in scores]
+            errors = (_named(w, [s for s in scores if w in s.lower()]) for w in ("rmse", "loss"))
+            usual = [each for each in (accuracy_among(scores), *errors) if each]
             if not usual and len(scores) > 1:
                 raise ValueError(f"Say with metric which score to compare: {', '.join(scores)}.")
             name = next(iter(usual or scores))
@@ -50,6 +66,15 @@ class Metric:
         return merit + 1e-6 * abs(merit) if math.isfinite(merit) else merit
 
 
+@dataclass(frozen=True)
+class Own:
+    """How an app trains by itself, without privacy."""
+
+    strategy: Callable[[int], Strategy]
+    """Takes a seed."""
+    words: str
+
+
 class Learner(Protocol):
     """A model, the nodes that train it, and the data that tests it."""
 
@@ -63,6 +88,7 @@ class Learner(Protocol):
     """The distributions whose versions may change a result, if they are installed."""
     train: Train
     """An engine may pickle this and call it in other processes."""
+    own: Own | None
 
     def initial_arrays(self, seed: int) -> ArrayRecord: ...
 

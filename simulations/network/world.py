@@ -1,10 +1,11 @@
 """Who is online and who drops out. The draws follow the seed, so all strategies meet the same."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import Error, Message
+from flwr.app import Error, Message, RecordDict
 from numpy.typing import NDArray
 
 from fl_dpftrl import flower_private as flower
@@ -47,14 +48,21 @@ class World:
 
 
 class WorldGrid(LocalGrid):
-    """The nodes of an engine, as a strategy sees them in one run. Dropouts are not `errors`."""
+    """The nodes of an engine, as a strategy sees them in one run.
 
-    def __init__(self, world: World, seed: int, train: Train) -> None:
+    `on_reply` hears what each node sent, and so nothing of a dropout.
+    """
+
+    def __init__(
+        self,
+        world: World,
+        seed: int,
+        train: Train,
+        on_reply: Callable[[int, RecordDict | Error], None] = lambda *_: None,
+    ) -> None:
         super().__init__([], self._replies)
-        self._world, self._seed, self._train = world, seed, train
+        self._world, self._seed, self._train, self._on_reply = world, seed, train, on_reply
         self._nodes: dict[int, Node] = {}
-        self.answers = self.errors = 0
-        self.first_error: str | None = None
         self.begin_round(1)
 
     def begin_round(self, server_round: int) -> None:
@@ -62,7 +70,8 @@ class WorldGrid(LocalGrid):
         self._drops_out = self._world.drops_out(self._seed, server_round)
 
     def _replies(self, messages: list[Message]) -> Iterator[Message]:
-        working: dict[int, Message] = {}
+        # Nodes with the same request train in one call. Only an app's own strategy sends several.
+        requests: dict[int, dict[int, Message]] = defaultdict(dict)
         for message in messages:
             partition = message.metadata.dst_node_id - FIRST_NODE_ID
             if self._drops_out[partition]:
@@ -70,14 +79,10 @@ class WorldGrid(LocalGrid):
                     Error(flower.ErrorCode.NODE_UNAVAILABLE, "Dropped out."), reply_to=message
                 )
             else:
-                working[partition] = message
-        # Every strategy that is simulated sends its whole cohort the same request.
-        nodes = [self._nodes.setdefault(each, Node(each, self._seed)) for each in working]
-        replies = self._train(messages[0].content, nodes)
-        for message, reply in zip(working.values(), replies, strict=True):
-            if isinstance(reply, Error):
-                self.errors += 1
-                self.first_error = self.first_error or str(reply.reason)[:500]
-            else:
-                self.answers += 1
-            yield Message(reply, reply_to=message)
+                requests[id(message.content)][partition] = message
+        for working in requests.values():
+            nodes = [self._nodes.setdefault(each, Node(each, self._seed)) for each in working]
+            replies = self._train(next(iter(working.values())).content, nodes)
+            for message, reply in zip(working.values(), replies, strict=True):
+                self._on_reply(message.metadata.dst_node_id, reply)
+                yield Message(reply, reply_to=message)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from fl_dpftrl.simulations.report.summary import Series, format_epsilon
+from fl_dpftrl.simulations.report.summary import Series, format_epsilon, unusable_spells
 from fl_dpftrl.simulations.report.tables import summary_table
 from fl_dpftrl.simulations.studies.formats import SHOWN_ROUNDS
 
@@ -22,7 +22,11 @@ def render_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"epsilon": format_epsilon, "flattened": _flattened}
+    templates.filters |= {
+        "epsilon": format_epsilon,
+        "flattened": _flattened,
+        "spells": unusable_spells,
+    }
     header, *lines = summary_table(rows)
     return templates.get_template("page.html.j2").render(
         results=results,

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fl_dpftrl.simulations.learners.contract import is_accuracy
+
 _SHARES = ("accuracy", "balanced_accuracy")
 _TITLES = {
     **{name: name.upper() for name in ("auc", "rmse", "mae")},
@@ -27,7 +29,7 @@ class Scale:
         to_beat = baseline and baseline["metrics"].get(name)
         # An app may give its accuracy in percent already.
         values = [to_beat, *(run["metrics"].get(name) for run in results["runs"])]
-        percent = name in _SHARES and all(0 <= (value or 0) <= 1 for value in values)
+        percent = is_accuracy(name) and all(0 <= (value or 0) <= 1 for value in values)
         line = None if to_beat is None else (baseline["name"], to_beat)
         return cls(name, results["metric"]["minimize"], percent, line)
 

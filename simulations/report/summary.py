@@ -50,6 +50,12 @@ class Series:
         return [run for run in self.runs if run["failure"]]
 
     @property
+    def unusable(self) -> tuple[int, int]:
+        """The replies that could not be used, and all replies, over the seeds."""
+        unusable = sum(run["unusable_replies"] or 0 for run in self.runs)
+        return unusable, unusable + sum(run["usable_replies"] or 0 for run in self.runs)
+
+    @property
     def scores(self) -> dict[int, float]:
         """The chosen metric of each seed that finished."""
         return {run["seed"]: run["metrics"][self.scale.name] for run in self.finished}
@@ -82,6 +88,19 @@ def summarise(runs: Iterable[RunRecord], scale: Scale) -> list[Series]:
         groups[run["strategy"], run["target_epsilon"]].append(run)
     rows = [Series(name, target, tuple(group), scale) for (name, target), group in groups.items()]
     return sorted(rows, key=lambda row: row.target or 0)
+
+
+def unusable_spells(run: RunRecord) -> list[dict[str, Any]]:
+    """The run's rounds with unusable replies, joined where the next has the same reasons."""
+    spells: list[dict[str, Any]] = []
+    for each in run["unusable_by_round"]:
+        number, reasons = each["round"], sorted(each["reasons"])
+        if not spells or (spells[-1]["last"] + 1, spells[-1]["reasons"]) != (number, reasons):
+            spells.append({"first": number, "unusable": 0, "replies": 0, "reasons": reasons})
+        spells[-1]["last"] = number
+        spells[-1]["unusable"] += each["unusable"]
+        spells[-1]["replies"] += each["unusable"] + each["usable"]
+    return spells
 
 
 def format_epsilon(epsilon: float | None) -> str:

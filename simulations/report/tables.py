@@ -24,6 +24,7 @@ _CSV_COLUMNS = (
     "noise_multiplier",
     "rounds_lost",
 )
+_LATER_CSV_COLUMNS = ("usable_replies", "unusable_replies", "useless")
 _SETTINGS = {
     "learning_rate": "Node rate",
     "clipping_norm": "Clipping norm",
@@ -58,7 +59,10 @@ def summary_table(rows: Sequence[Series]) -> list[list[str]]:
     baselines = [name for name in BASELINES if any(row.gain_over(name, rows) for row in rows)]
     gains = [f"Over {name}" for name in baselines]
     scale = rows[0].scale
-    table = [["Strategy", "ε", "δ", scale.label, *gains, "Noise", "Rounds lost", "Finished"]]
+    unusable = ["Unusable replies"] if any(row.unusable[0] for row in rows) else []
+    table = [
+        ["Strategy", "ε", "δ", scale.label, *gains, "Noise", "Rounds lost", *unusable, "Finished"]
+    ]
     for row in rows:
         run = row.worst
         lost = [each["rounds_lost"] for each in row.finished]
@@ -71,6 +75,7 @@ def summary_table(rows: Sequence[Series]) -> list[list[str]]:
                 *(_text(row.gain_over(name, rows), scale, "+") for name in baselines),
                 f"{run['noise_multiplier']:.4g}" if run["noise_multiplier"] else "–",
                 f"{round(statistics.fmean(lost), 1):g}" if lost else "–",
+                *("{:,} of {:,}".format(*row.unusable) for _ in unusable),
                 f"{len(row.finished)} of {len(row.runs)}",
             ]
         )
@@ -119,6 +124,7 @@ def runs_csv(runs: Sequence[RunRecord]) -> str:
     tuned = list(dict.fromkeys(name for run in runs for name in run["hyperparameters"]))
     metrics = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
     lines = [[*_CSV_COLUMNS, *tuned, "failed_round", "error", *(f"metrics.{m}" for m in metrics)]]
+    lines[0] += _LATER_CSV_COLUMNS
     for run in runs:
         failure = run["failure"] or {}
         lines.append(
@@ -127,6 +133,7 @@ def runs_csv(runs: Sequence[RunRecord]) -> str:
                 *(run["hyperparameters"].get(name) for name in tuned),
                 *(failure.get(name) for name in ("round", "error")),
                 *(run["metrics"].get(name) for name in metrics),
+                *(run[name] for name in _LATER_CSV_COLUMNS),
             ]
         )
     text = io.StringIO()

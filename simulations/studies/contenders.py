@@ -1,11 +1,13 @@
 """What a study compares: Flower strategies, each with its noise calibrated to a budget."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from fl_dpftrl import checks
 from fl_dpftrl.mechanisms import MECHANISMS
+from fl_dpftrl.simulations.learners.contract import Own
 from fl_dpftrl.simulations.network.world import World
 from fl_dpftrl.simulations.studies.hyperparameters import Hyperparameters, tuned, untuned
 from fl_dpftrl.simulations.studies.preparing import flower, nodes, silos
@@ -17,6 +19,7 @@ BASELINES: dict[str, dict[str, Callable[..., ReadyStrategy]]] = {
     "record": {"non-private": silos.non_private, "silo-dp-sgd": silos.noise_in_each_silo},
 }
 PLANNED = (*SAMPLED, "auto", *MECHANISMS)
+_FEDAVG = Hyperparameters(None, None, 1.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Contender:
     """One strategy at one ε: a row of the results.
 
     Tuning begins at `start` and leaves the settings named in `fixed` alone. Without tuning, the
-    contender runs with `default`.
+    contender runs with `default`. An app's own training, which `is_own` marks, has no settings.
     """
 
     name: str
@@ -33,6 +36,7 @@ class Contender:
     start: Hyperparameters
     default: Hyperparameters
     fixed: tuple[str, ...]
+    is_own: bool = False
 
     @property
     def key(self) -> tuple[str, float | None]:
@@ -48,7 +52,7 @@ class Contender:
         return self.name + ("" if self.target_epsilon is None else f", ε = {self.target_epsilon:g}")
 
 
-def make_contenders(study: Study, world: World) -> list[Contender]:
+def make_contenders(study: Study, world: World, own: Own | None = None) -> list[Contender]:
     """Calibrate every contender before any trains, so that bad settings are refused at once."""
     if study.unit == "record" and study.cohort > world.people:
         raise ValueError(
@@ -64,10 +68,26 @@ def make_contenders(study: Study, world: World) -> list[Contender]:
         )
     for name in study.strategy:
         checks.choice("strategy", name, [*BASELINES[study.unit], *PLANNED])
-    contenders = [_contender(study, world, name, epsilon) for name, epsilon in study.rows]
+    contenders = [
+        _as_the_app_trains(study, world, own)
+        if study.app and (name, study.unit) == ("non-private", "node")
+        else _contender(study, world, name, epsilon)
+        for name, epsilon in study.rows
+    ]
     for each in contenders:
         each.prepare(each.start if study.tune else each.default)
     return contenders
+
+
+def _as_the_app_trains(study: Study, world: World, own: Own | None) -> Contender:
+    """A step that suits clipped updates can ruin whole ones, and privacy would then look free."""
+    if own is None:
+        prepare = functools.partial(flower.non_private, study, world, None)
+        return Contender("non-private", None, prepare, _FEDAVG, _FEDAVG, ())
+    statement = f"{own.words}, no clipping and no noise. There is no guarantee."
+    ready = ReadyStrategy(own.strategy, 0.0, lambda _: math.inf, lambda _: statement)
+    none = Hyperparameters(None, None, None, None)
+    return Contender("non-private", None, lambda _: ready, none, none, (), is_own=True)
 
 
 def _contender(study: Study, world: World, name: str, epsilon: float | None) -> Contender:

@@ -1,51 +1,76 @@
 """Hands a row's settings to a deployment: a run-config table, and the plan that the row ran."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
+from fl_dpftrl.simulations.learners.contract import Metric, Scores
 from fl_dpftrl.simulations.studies.contenders import Contender
 from fl_dpftrl.simulations.studies.hyperparameters import Hyperparameters
+from fl_dpftrl.simulations.studies.preparing.ready import ReadyStrategy
 from fl_dpftrl.simulations.studies.settings import Study
 from fl_dpftrl.strategies import AdaptiveClipping
 
 _KEYS = {"momentum": "plan-momentum", "num_sampled_clients": "cohort"}
-_HEADER = """\
-# The settings of {name} in a study, for from_run_config. In an app's pyproject.toml, the table
+_MARK = "# The settings of {name} in a study"
+_HEADER = f"""\
+{_MARK}, for from_run_config. In an app's pyproject.toml, the table
 # is called [tool.flwr.app.config.dpftrl]. It has no seed: a deployment's noise must be secret.
-# {name}.plan.json is the plan that ran.
-"""
-_WARNING = """\
-# WARNING: with {useless} of {seeds} seeds, these settings failed or did no better than the study's
-# baseline. A deployment may spend its budget on a useless model.
+# {{name}}.plan.json is the plan that ran.
 """
 
 
-def write_deployment(
-    folder: Path, study: Study, contender: Contender, settings: Hyperparameters, useless: int
+def why_useless(run: Mapping[str, Any], metric: Metric, baseline: tuple[str, Scores]) -> str | None:
+    """Why nobody should take this run's settings, or None."""
+    if run["failure"]:
+        return "it failed"
+    if run["unusable_replies"] > run["usable_replies"]:
+        return "most of its replies were unusable"
+    if metric.merit(run["metrics"]) <= metric.to_beat(baseline[1]):
+        return f"it did no better than {baseline[0]}"
+    return None
+
+
+def write_deployments(
+    out: Path, study: Study, rows: Iterable[tuple[Contender, Hyperparameters]]
 ) -> None:
-    """Only our own strategies can be deployed from a run config. The others get no files.
+    """Make `deploy/` hold these rows and no others. Flower's strategies have no run config.
 
-    `useless` counts the seeds whose runs failed or did not beat the baseline.
+    An earlier study's files may be the only copy of good settings, so they are moved, not deleted.
     """
-    ready = contender.prepare(settings)
-    if not (ready.plan and ready.plan_arguments and ready.arguments):
-        return
+    import tomli_w
+
+    folder, written = out / "deploy", set()
+    for contender, settings in rows:
+        ready, name = contender.prepare(settings), contender.file_name
+        if ready.plan and ready.plan_arguments and ready.arguments:
+            folder.mkdir(exist_ok=True)
+            ready.plan.save(folder / f"{name}.plan.json")
+            text = f"{_header(study, name, settings)}\n{tomli_w.dumps({'dpftrl': _table(ready)})}"
+            (folder / f"{name}.toml").write_text(text, encoding="utf-8")
+            written.add(name)
+    for table in sorted(folder.glob("*.toml")):
+        ours = table.read_bytes().startswith(_MARK.format(name=table.stem).encode())
+        if ours and table.stem not in written:
+            (out / "deploy-earlier").mkdir(exist_ok=True)
+            for file in filter(Path.exists, (table, folder / f"{table.stem}.plan.json")):
+                file.replace(out / "deploy-earlier" / file.name)
+
+
+def _table(ready: ReadyStrategy) -> dict[str, Any]:
     table: dict[str, Any] = {}
-    for name, value in (ready.plan_arguments | ready.arguments).items():
+    for name, value in ((ready.plan_arguments or {}) | (ready.arguments or {})).items():
         if isinstance(value, AdaptiveClipping):
             table["target-quantile"], value = value.target_quantile, value.initial
         table[_KEYS.get(name, name.replace("_", "-"))] = value
-    header = _HEADER.format(name=contender.file_name)
+    return table
+
+
+def _header(study: Study, name: str, settings: Hyperparameters) -> str:
+    header = _HEADER.format(name=name)
     if settings.learning_rate is not None:
         header += (
             f"# Each node ran SGD with learning rate {settings.learning_rate:g}, batch size "
             f"{study.batch_size} and local epochs {study.local_epochs}.\n"
         )
-    if useless:
-        header += _WARNING.format(useless=useless, seeds=study.seeds)
-    folder.mkdir(exist_ok=True)
-    ready.plan.save(folder / f"{contender.file_name}.plan.json")
-    text = f"{header}\n{tomli_w.dumps({'dpftrl': table})}"
-    (folder / f"{contender.file_name}.toml").write_text(text, encoding="utf-8")
+    return header

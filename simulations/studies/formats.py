@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 
 from fl_dpftrl.mechanisms.contract import Mechanism
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 did not count the replies that a strategy could use."""
 SHOWN_ROUNDS = 100
 
 
 def upgraded(results: Mapping[str, Any]) -> dict[str, Any]:
     """The document with every key that this version writes. Keys were only ever added."""
-    if results.get("format") != FORMAT:
+    if results.get("format") not in (1, FORMAT):
         raise ValueError(
             f"These results have format {results.get('format')!r}, and this version of fl-dpftrl "
-            f"reads format {FORMAT}."
+            f"reads formats 1 and {FORMAT}."
         )
     added = {"metric": {"name": "accuracy", "minimize": False}, "baseline": None}
     runs = [upgraded_run(run) for run in results["runs"]]
@@ -31,6 +32,10 @@ def upgraded_run(run: Mapping[str, Any]) -> dict[str, Any]:
         "metrics": {} if run["failure"] else {"accuracy": run["accuracy"]},
         "metrics_by_round": {"accuracy": run["accuracy_by_round"]},
         "client_errors": {"count": 0, "first": None},
+        "usable_replies": None,
+        "unusable_replies": None,
+        "unusable_by_round": [],
+        "useless": "it failed" if run["failure"] else None,
         "sampled": run["strategy"].endswith("-sampled"),
         **run,
     }

@@ -42,11 +42,12 @@ _TUNED = {
 # Found by: fl-dpftrl simulate --tune 12 --adaptive-clipping 0.0005 --json
 _TUNED_ADAPTIVE = Hyperparameters(0.1, 0.0005, 0.5, 0.8)
 # Found by: fl-dpftrl compare --model scattering --tune 8 --strategy non-private,flower-dp,\
-#     independent,auto,banded-sampled
+#     independent,auto,independent-sampled,banded-sampled
 _TUNED_SCATTERING = {
     "non-private": Hyperparameters(0.1, None, 0.25, 0.9),
     "flower-dp": Hyperparameters(0.00625, 0.00625, None, None),
     "independent": Hyperparameters(0.1, 0.2, 0.0625, 0.9),
+    "independent-sampled": Hyperparameters(0.1, 0.1, 1.0, 0.8),
     "banded-sampled": Hyperparameters(0.1, 0.2, 0.25, 0.9),
     "auto": Hyperparameters(0.1, 0.2, 0.125, 0.95),
 }

@@ -1,5 +1,6 @@
 """Sentences that help to read a study's results. Each appears only where the runs bear it out."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -34,6 +35,14 @@ def notes_on(
             f"{sum(each['count'] for each in errors):,} calls of the ClientApp failed, and count "
             f"as missing replies. The first: {errors[0]['first']}"
         )
+    yield from _on_unusable_replies(runs)
+    if useless := [
+        (r["strategy"], r["target_epsilon"]) for r in runs if r["useless"] and r["plan"]
+    ]:
+        yield (
+            "No settings to deploy, since a run failed, could not use most of its replies, or did "
+            f"no better than {baseline[0]}: {_listed(useless)}."
+        )
     if any(run["rounds_lost"] for run in runs):
         yield "Flower throws a round away when a reply is missing, and spends no ε on it."
     yield from _on_the_comparison(study, merits, runs)
@@ -41,10 +50,34 @@ def notes_on(
 
 
 def _listed(rows: list[tuple[str, float | None]]) -> str:
-    return "; ".join(name + (f" at ε = {target:g}" if target else "") for name, target in rows)
+    once = dict.fromkeys(rows)
+    return "; ".join(name + (f" at ε = {target:g}" if target else "") for name, target in once)
+
+
+def _on_unusable_replies(runs: Runs) -> Iterator[str]:
+    """Runs with the same first reason share a note. Failed calls have their own."""
+    alike = defaultdict(list)
+    for run in runs:
+        if (run["unusable_replies"] or 0) > run["client_errors"]["count"]:
+            alike["; ".join(run["unusable_by_round"][0]["reasons"])].append(run)
+    for reasons, some in alike.items():
+        unusable = sum(run["unusable_replies"] for run in some)
+        replies = unusable + sum(run["usable_replies"] for run in some)
+        first = min(run["unusable_by_round"][0]["round"] for run in some)
+        rows = _listed([(run["strategy"], run["target_epsilon"]) for run in some])
+        yield (
+            f"{unusable:,} of {replies:,} replies were unusable, from round {first:,} on, in "
+            f"{rows}. Why: {reasons}"
+        )
 
 
 def _on_the_comparison(study: Study, merits: Merits, runs: Runs) -> Iterator[str]:
+    plain = merits.get(("non-private", None), math.inf)
+    if study.app and (ahead := [row for row, merit in merits.items() if merit > plain]):
+        yield (
+            f"Ahead of non-private: {_listed(ahead)}. That does not make privacy free. These rows "
+            "take other steps on the server, so the app could do better without privacy too."
+        )
     if all(_accounting_explains_the_gap(epsilon, merits, runs) for epsilon in study.epsilon):
         yield (
             "Most of the gap to flower-dp comes from accounting: Flower charges every node for "
@@ -64,6 +97,12 @@ def _on_the_comparison(study: Study, merits: Merits, runs: Runs) -> Iterator[str
         )
     if sampled := list(dict.fromkeys(run["strategy"] for run in runs if run["sampled"])):
         yield f"The ε of {' and '.join(sampled)} holds only while the sample stays secret."
+    whole = (r for r in runs if r["strategy"].endswith("-sampled") and not r["sampled"])
+    if rows := [(run["strategy"], run["target_epsilon"]) for run in whole]:
+        yield (
+            f"Despite its name, there is no sample in {_listed(rows)}. Its plan takes every member "
+            "of each round's group, so it gains nothing from secrecy."
+        )
 
 
 def _accounting_explains_the_gap(epsilon: float, merits: Merits, runs: Runs) -> bool:

@@ -13,7 +13,7 @@ from fl_dpftrl.simulations.studies.contenders import Contender
 from fl_dpftrl.simulations.studies.formats import FORMAT, picture_of
 from fl_dpftrl.simulations.studies.notes import notes_on
 from fl_dpftrl.simulations.studies.preparing.ready import ReadyStrategy
-from fl_dpftrl.simulations.studies.settings import Study
+from fl_dpftrl.simulations.studies.settings import Study, is_folder
 
 
 def document(
@@ -60,9 +60,11 @@ def versions(learner: Learner) -> dict[str, str]:
 def command(study: Study) -> str:
     """The command that gives these results again, however the study was started."""
     words = ["fl-dpftrl", "compare"]
+    # Where these are left out, an app's folder decides them, and not their defaults.
+    spelled = ("epsilon", "delta", "rounds", "unit", "cohort") if is_folder(study.app) else ()
     for field in fields(study):
         value, option = getattr(study, field.name), "--" + field.name.replace("_", "-")
-        if value == field.default or field.name == "save_models":
+        if (value == field.default and field.name not in spelled) or field.name == "save_models":
             continue
         if isinstance(value, bool):
             words.append(option if value else "--maximize")  # Only `minimize` can be turned off.

@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_dpftrl.simulations.studies.formats import upgraded_run
+from fl_dpftrl.simulations.studies.formats import FORMAT, upgraded_run
 from fl_dpftrl.simulations.studies.settings import Study
-
-FORMAT = 1
 
 # These say which runs there are, or how they are shown. Any other may change a run's result.
 _NOT_INPUTS = ("strategy", "epsilon", "seed", "seeds", "tune", "metric", "minimize", "save_models")
@@ -50,11 +48,11 @@ class SavedRuns:
         try:
             stored = json.loads(path.read_bytes())
             version = stored["format"]
-            if version == FORMAT:
+            if version in (1, FORMAT):
                 return upgraded_run(stored["run"])
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged. Delete it to repeat that run.") from error
-        raise ValueError(f"{path} has format {version!r}, and this version reads format {FORMAT}.")
+        raise ValueError(f"{path} has format {version!r}, and this version reads 1 and {FORMAT}.")
 
     def keep(
         self, inputs: dict[str, Any], run: dict[str, Any], model: dict[str, NDArray[Any]] | None

@@ -4,6 +4,8 @@
 """
 
 import difflib
+import json
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -31,6 +33,28 @@ def _several(name: str, value: object, each: Any) -> tuple[Any, ...]:
     if not (values := value if isinstance(value, list | tuple) else [value]):
         raise ValueError(f"{name} must have at least one value.")
     return tuple(dict.fromkeys(each(name, one) for one in values))
+
+
+def _overrides(name: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        return tuple(pair for key, each in value.items() for pair in _written(key, each))
+    return tuple(
+        text(name, each) for each in (value if isinstance(value, list | tuple) else [value])
+    )
+
+
+def _written(key: str, value: object) -> list[str]:
+    """As on Flower's command line, where a table's keys have dots."""
+    if isinstance(value, Mapping):
+        return [pair for inner, each in value.items() for pair in _written(f"{key}.{inner}", each)]
+    return [f"{key}={json.dumps(value, ensure_ascii=False, default=str)}"]
+
+
+def is_folder(app: object) -> bool:
+    """Whether the setting `app` is a path, and not the name of a function."""
+    return isinstance(app, os.PathLike) or (
+        isinstance(app, str) and (":" not in app or os.path.exists(app))
+    )
 
 
 @dataclass(frozen=True)
@@ -61,7 +85,13 @@ class Study(DataSource):
     tune: int = setting(0, "Tuning runs for each row.", whole, at_least=0, at_most=1000)
 
     app: str | None = setting(
-        None, "package.module:function that returns your own App, in place of data and model.", text
+        None,
+        "A Flower app's folder, or package.module:function that returns an App. It brings the data "
+        "and the model, and a folder also its rounds, its cohort and any plan that it has.",
+        text,
+    )
+    run_config: tuple[str, ...] = setting(
+        (), "Changes to the run config of an app's folder, as for flwr run.", _overrides
     )
     metric: str | None = setting(
         None, "The score to tune and compare by. By default accuracy, rmse or loss.", text
@@ -98,6 +128,8 @@ class Study(DataSource):
     def __post_init__(self) -> None:
         if self.unit == "record" and self.strategy is _NODE_ROWS:
             object.__setattr__(self, "strategy", _RECORD_ROWS)
+        if isinstance(self.app, os.PathLike):
+            object.__setattr__(self, "app", os.fspath(self.app))
         super().__post_init__()
         for each in fields(self):
             if each.name in self.unused and getattr(self, each.name) != each.default:
@@ -106,7 +138,7 @@ class Study(DataSource):
             raise ValueError(
                 "unit record needs population: roughly how many people the silos hold."
             )
-        if self.unit == "record" and not (self.app or self.silos or self.silo_column):
+        if self.unit == "record" and not (self.silos or self.silo_column or "silos" in self.unused):
             raise ValueError("unit record needs silos or silo_column, to say what the silos are.")
         if self.runs > MAX_RUNS:
             raise ValueError(
@@ -133,8 +165,11 @@ class Study(DataSource):
             local = ("local_epochs", "batch_size", "learning_rate", "adaptive_clipping")
             unused = dict.fromkeys(local, "silos, which send gradients and take no step")
             unused["min_separation"] = "silos, where it follows from population and cohort"
+        if not is_folder(self.app):
+            unused["run_config"] = "a study that is not of an app's folder"
         if self.app is not None:
-            data = [each.name for each in fields(DataSource) if each.name != "population"]
+            sizes = ("population", "silos") if is_folder(self.app) else ("population",)
+            data = [each.name for each in fields(DataSource) if each.name not in sizes]
             own = (*data, "model", "local_epochs", "batch_size", "learning_rate")
             unused |= dict.fromkeys(own, "an app, which brings its own data, model and training")
         return unused
@@ -152,7 +187,7 @@ def make_study(settings: Mapping[str, Any]) -> Study:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Read a study's TOML file. A data file that lies beside it is found from anywhere."""
+    """Read a study's TOML file. Data or an app that lies beside it is found from anywhere."""
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise ValueError(f"{path} is too large for a study file: over {_MAX_FILE_BYTES:,} bytes.")
     try:
@@ -164,7 +199,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     settings = {key.replace("-", "_"): value for key, value in written.items()}
     if len(settings) < len(written):
         raise ValueError(f"{path} gives a setting twice, once with - and once with _.")
-    data = settings.get("data")
-    if isinstance(data, str) and data and (path.parent / data).exists():
-        settings["data"] = str(path.parent / data)
+    for key in ("data", "app"):
+        if isinstance(name := settings.get(key), str) and name and (path.parent / name).exists():
+            settings[key] = str(path.parent / name)
     return settings

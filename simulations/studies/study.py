@@ -16,25 +16,31 @@ from fl_dpftrl.simulations.learners.built_in.clients import Clients
 from fl_dpftrl.simulations.learners.built_in.scattering import scattered
 from fl_dpftrl.simulations.learners.built_in.silos import Silos
 from fl_dpftrl.simulations.learners.contract import Learner, Metric
+from fl_dpftrl.simulations.learners.folders.learner import FolderLearner
+from fl_dpftrl.simulations.learners.folders.project import Project, read_project
 from fl_dpftrl.simulations.network.engines import running_on
+from fl_dpftrl.simulations.network.replies import WatchedSilos
 from fl_dpftrl.simulations.studies import results, tuning
 from fl_dpftrl.simulations.studies.contenders import Contender, make_contenders
-from fl_dpftrl.simulations.studies.deployment import write_deployment
+from fl_dpftrl.simulations.studies.deployment import why_useless, write_deployments
 from fl_dpftrl.simulations.studies.hyperparameters import Hyperparameters
 from fl_dpftrl.simulations.studies.progress import Ticker
 from fl_dpftrl.simulations.studies.saved_runs import SavedRuns, inputs_of
-from fl_dpftrl.simulations.studies.settings import Study
+from fl_dpftrl.simulations.studies.settings import Study, is_folder
 from fl_dpftrl.simulations.studies.training import Trainer, world_of
 
 
 def run(
-    study: Study, out: Path | None = None, progress: Progress | None = None, app: App | None = None
+    study: Study,
+    out: Path | None = None,
+    progress: Progress | None = None,
+    app: App | Project | None = None,
 ) -> dict[str, Any]:
     """Return the results document. With `out`, runs are kept there and never repeated."""
     if study.save_models and out is None:
         raise ValueError("save_models needs a folder to save them in. Give out too.")
     learner = learner_of(study, app)
-    contenders = make_contenders(study, world_of(study, learner))
+    contenders = make_contenders(study, world_of(study, learner), learner.own)
     baseline = learner.baseline(study.seed, study.rounds)
     metric = Metric.among(baseline[1], study.metric, study.minimize)
     learner.initial_arrays(study.seed)  # A model that cannot be built is refused before any run.
@@ -46,32 +52,42 @@ def run(
         # Where whole users are held out, a smaller cohort keeps the separation.
         cohort = max(1, study.cohort * validation.population // learner.population)
         smaller = replace(study, cohort=cohort)
-        entrants = make_contenders(smaller, world_of(smaller, validation))
+        entrants = make_contenders(smaller, world_of(smaller, validation), learner.own)
+        entrants = [each for each in entrants if not each.is_own]
 
     saved = SavedRuns(out)
     progress = progress or Progress(disable=True)
     ticker = Ticker(progress, study, contenders)
     chosen = {each.key: each.default for each in contenders}
     runs: list[dict[str, Any]] = []
+    useful = []
     with progress:
         if study.tune:
             with _runner(smaller, validation, metric, saved, ticker, final=False) as trial:
-                chosen = tuning.tune(entrants, trial, metric, study.tune, validation.one_step)
+                chosen |= tuning.tune(entrants, trial, metric, study.tune, validation.one_step)
         with _runner(study, learner, metric, saved, ticker, final=True) as final:
             for each in contenders:
                 row = [final(each, chosen[each.key], study.seed + i) for i in range(study.seeds)]
+                row = [run | {"useless": why_useless(run, metric, baseline)} for run in row]
                 runs += row
                 ticker.complete(each)
-                if out is not None:
-                    to_beat = metric.to_beat(baseline[1])
-                    useless = sum(metric.merit(run["metrics"]) <= to_beat for run in row)
-                    write_deployment(out / "deploy", study, each, chosen[each.key], useless)
+                if not any(run["useless"] for run in row):
+                    useful.append((each, chosen[each.key]))
+    if out is not None:
+        write_deployments(out, study, useful)
     strategies = [(each, each.prepare(chosen[each.key])) for each in contenders]
     return results.document(study, learner, metric, baseline, notes, strategies, runs)
 
 
-def learner_of(study: Study, app: App | None = None) -> Learner:
+def learner_of(study: Study, app: App | Project | None = None) -> Learner:
     if study.app is not None:
+        if app is None and is_folder(study.app):
+            app = read_project(study.app, study.run_config)
+        if isinstance(app, Project):
+            if not study.population:
+                raise ValueError("An app's folder needs population: the number of its nodes.")
+            people = study.population if study.silos else None
+            return FolderLearner(app, study.silos or study.population, people, study.rounds)
         app = app or load_app(study.app)
         if study.unit == "record":
             return AppLearner(app, study.population)
@@ -116,7 +132,8 @@ def _runner(
         ticker.end(f"{f'seed {seed}' if final else 'tuning'}, {metric.name} {score}")
         return record
 
-    with running_on(study.engine, learner.train) as train:
+    nodes = WatchedSilos(learner.train) if study.unit == "record" else learner.train
+    with running_on(study.engine, nodes) as train:
         trainer = Trainer(study, learner, train, metric.name, curve_points=20 if final else 1)
         yield find_or_train
 
@@ -124,10 +141,11 @@ def _runner(
 def _still_holds(
     record: dict[str, Any], contender: Contender, settings: Hyperparameters, metric: Metric
 ) -> bool:
-    """A saved run may have followed another metric, or been planned by an earlier version."""
+    """A saved run may have followed another metric, or come from an earlier version."""
     ready = contender.prepare(settings)
     return (
-        record["metrics"].get(metric.name) is not None
+        record["usable_replies"] is not None
+        and record["metrics"].get(metric.name) is not None
         and metric.name in record["metrics_by_round"]
         and record["plan"] == ready.plan_arguments
         and math.isclose(record["noise_multiplier"], ready.noise_multiplier, rel_tol=1e-6)

@@ -1,9 +1,7 @@
 """One run: a strategy trains a learner's model, and its progress is written down."""
 
-import contextlib
-import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,20 +9,25 @@ import numpy as np
 from flwr.app import ArrayRecord
 
 from fl_dpftrl.silos import generators
-from fl_dpftrl.simulations.learners.contract import Learner
+from fl_dpftrl.simulations.learners.contract import Learner, accuracy_among
 from fl_dpftrl.simulations.learners.seeding import seed_generators
 from fl_dpftrl.simulations.network.nodes import Train
+from fl_dpftrl.simulations.network.replies import Replies, all_finite
 from fl_dpftrl.simulations.network.world import World, WorldGrid
 from fl_dpftrl.simulations.studies.contenders import Contender
 from fl_dpftrl.simulations.studies.hyperparameters import Hyperparameters
 from fl_dpftrl.simulations.studies.settings import Study
+from fl_dpftrl.simulations.user_functions import BrokenAppError, described, without_flowers_log
+from fl_dpftrl.strategies.message_api import MessageStrategy
+from fl_dpftrl.strategies.model.layout import Layout
+from fl_dpftrl.strategies.run.collector import Tally
 
-# An app that has failed this often, and never answered, is broken whatever the strategy.
-_ERRORS_TO_GIVE_UP = 10
+# A run with this many unusable replies, and no other, would only go on adding up noise.
+_UNUSABLE_TO_GIVE_UP = 10
 
 
-class BrokenAppError(ValueError):
-    """No node has answered, so no run of the study could learn anything."""
+class _GivingUpError(Exception):
+    """Leaves a strategy's loop."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Trainer:
         curves: dict[str, list[list[float]]] = {}
         epsilons: list[list[float]] = []
         scores: dict[str, float] = {}
+        tallies: list[Tally] = []
         ready, private = contender.prepare(settings), contender.target_epsilon is not None
         failure = None
         latest: ArrayRecord
@@ -73,9 +77,11 @@ class Trainer:
             if server_round:
                 # Flower passes the same record again when a strategy gives up on a round.
                 releases += arrays is not latest
+                replies.end_round(server_round, tallies.pop() if tallies else None)
                 on_round()
             latest = arrays
-            _check_answers(grid, _ERRORS_TO_GIVE_UP)
+            if replies.unusable >= _UNUSABLE_TO_GIVE_UP and not replies.usable:
+                raise _GivingUpError
             if server_round in curve_rounds:
                 only = self.metric if server_round < rounds else None
                 scores = self.learner.scores(server_round, arrays, only)
@@ -87,59 +93,72 @@ class Trainer:
             done = server_round
             grid.begin_round(server_round + 1)
 
-        with generators.restored(), _quiet():
+        # A model that diverges shows it in its scores, and needs no warning.
+        with generators.restored(), without_flowers_log(), np.errstate(all="ignore"):
             latest = self.learner.initial_arrays(seed)
-            grid = WorldGrid(world_of(self.study, self.learner), seed, self.train)
+            # An app's own strategy may ask for replies of any layout.
+            layout = None if contender.is_own else Layout(latest)
+            replies = Replies(layout, sealed=self.study.unit == "record")
+            grid = WorldGrid(world_of(self.study, self.learner), seed, self.train, replies.add)
             config = self.learner.train_config(settings.learning_rate)
             strategy = ready.strategy(seed)
+            if isinstance(strategy, MessageStrategy):
+                strategy._on_tally = tallies.append
             seed_generators(seed)
             try:
                 strategy.start(grid, latest, rounds, train_config=config, evaluate_fn=after_round)
-            except Exception as error:  # One contender's crash is a result, and the others go on.
-                failure = {"round": done + 1, "error": f"{type(error).__name__}: {error}"}
-        _check_answers(grid, 1)
-        if not failure and not math.isfinite(value := scores.get(self.metric, math.nan)):
-            failure = {"round": rounds, "error": f"The last model's {self.metric} is {value}."}
+            # One contender's crash is a result, and the others go on.
+            except (Exception, SystemExit) as error:
+                failure = {"round": done + 1, "error": described(error)}
+                replies.end_round(done + 1, tallies.pop() if tallies else None)
+        _check_the_app(replies)
+        if not replies.usable and (replies.unusable or not failure):
+            cause = f"The first reason: {replies.first_reason}" if replies.rounds else "None came."
+            failure = failure or {"round": rounds}
+            failure["error"] = f"No reply was usable. {cause}"
+        elif not failure and (fault := self._fault_in(latest, scores)):
+            failure = {"round": rounds, "error": fault}
 
         metrics = {} if failure else {k: v if math.isfinite(v) else None for k, v in scores.items()}
+        accuracy = accuracy_among(curves) or "accuracy"
+        turns = ready.plan.rule.turns if ready.plan and ready.plan.rule.secret else None
         record = {
             "strategy": contender.name,
             "target_epsilon": contender.target_epsilon,
             "seed": seed,
             "epsilon": ready.epsilon_after(releases) if private else None,
             "delta": self.study.delta,
-            "accuracy": metrics.get("accuracy"),
+            "accuracy": metrics.get(accuracy),
             "metrics": metrics,
             "noise_multiplier": ready.noise_multiplier,
             "hyperparameters": {k: v for k, v in asdict(settings).items() if v is not None},
             "rounds_lost": done - releases if releases < done else 0,
             "failure": failure,
-            "client_errors": {"count": grid.errors, "first": grid.first_error},
-            "accuracy_by_round": curves.get("accuracy", []),
+            "client_errors": {"count": replies.errors, "first": replies.first_error},
+            "usable_replies": replies.usable,
+            "unusable_replies": replies.unusable,
+            "unusable_by_round": replies.rounds,
+            "accuracy_by_round": curves.get(accuracy, []),
             "metrics_by_round": {k: v for k, v in curves.items() if k == self.metric or len(v) > 1},
             "epsilon_by_round": epsilons,
             "statement": ready.statement(strategy),
             "plan": ready.plan_arguments,
-            "sampled": bool(ready.plan and ready.plan.rule.secret),
+            "sampled": bool(turns and turns.probability < 1),
         }
         return Outcome(record, latest)
 
+    def _fault_in(self, model: ArrayRecord, scores: dict[str, float]) -> str | None:
+        if not math.isfinite(value := scores.get(self.metric, math.nan)):
+            return f"The last model's {self.metric} is {value}."
+        if not all_finite(model.to_numpy_ndarrays()):  # It still has an accuracy.
+            return "The last model holds NaN or infinity."
+        return None
 
-def _check_answers(grid: WorldGrid, errors: int) -> None:
-    if grid.errors >= errors and not grid.answers:
-        cause = str(grid.first_error)
+
+def _check_the_app(replies: Replies) -> None:
+    """An app that fails in every call would do so under any strategy."""
+    if replies.errors and replies.errors == replies.usable + replies.unusable:
+        cause = str(replies.first_error)
         if cause.startswith("KeyError"):
-            cause += ". If that is a setting, put it in the App's run_config or train_config."
+            cause += ". If that is a setting, put it in the app's run_config or train_config."
         raise BrokenAppError(f"Every call of the ClientApp failed. The first: {cause}")
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    logger = logging.getLogger("flwr")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with np.errstate(all="ignore"):  # A model that diverges shows it in its scores.
-            yield
-    finally:
-        logger.setLevel(level)

@@ -89,9 +89,10 @@ def every_setting():
     yield "minimize", False
     yield ("unit", "silos"), ("record", 3)
     yield ("unit", "silo_column"), ("record", "ward")
+    yield ("app", "run_config"), (".", ("a=1 b='c d'", "e=true"))
     for field in fields(Study):
         usual = next(value for kind, value in by_type.items() if kind in str(field.type))
-        if field.name not in ("save_models", "unit", "silos", "silo_column"):
+        if field.name not in ("save_models", "unit", "silos", "silo_column", "run_config"):
             yield field.name, special.get(field.name, usual)
 
 

@@ -1,11 +1,14 @@
 """Flower apps as users would write them, in NumPy."""
 
+from pathlib import Path
+
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fl_dpftrl.simulations import App
 
+NUMPY_APP = Path(__file__).parent / "learners/folders/apps/numpy_app"
 TARGET = np.array([1.0, -2.0, 0.5])
 
 

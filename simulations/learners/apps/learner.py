@@ -4,21 +4,24 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from numpy.typing import NDArray
 
-from fl_dpftrl.silos import generators
 from fl_dpftrl.simulations.learners.apps.app import App
 from fl_dpftrl.simulations.learners.apps.fingerprint import fingerprint
 from fl_dpftrl.simulations.learners.apps.nodes import AppNodes
-from fl_dpftrl.simulations.learners.contract import Scores
-from fl_dpftrl.simulations.learners.seeding import seed_generators
+from fl_dpftrl.simulations.learners.contract import Learner, Own, Scores
+from fl_dpftrl.simulations.learners.seeding import as_user
 from fl_dpftrl.simulations.network.nodes import Train
-from fl_dpftrl.simulations.user_functions import load_function
+from fl_dpftrl.simulations.user_functions import harmless, load_function
+
+PACKAGES: tuple[str, ...] = ("torch", "jax", "scikit-learn", "tensorflow", "keras")
+
+AnyLearner = TypeVar("AnyLearner", bound=Learner)
 
 
 def load_app(reference: str) -> App:
@@ -27,9 +30,10 @@ def load_app(reference: str) -> App:
     if isinstance(function, ClientApp | ServerApp):
         raise ValueError(
             f"app {reference} is a {type(function).__name__}. Name a function that takes no "
-            "arguments and returns an fl_dpftrl.simulations.App, which holds your ClientApp."
+            "arguments and returns an fl_dpftrl.simulations.App, or give the app's folder."
         )
-    app = _called(f"app {reference}", function, seed=0)
+    with as_user(f"app {reference}", seed=0):
+        app = function()
     if not isinstance(app, App):
         raise ValueError(
             f"app {reference} must return an fl_dpftrl.simulations.App, and returned a "
@@ -43,7 +47,8 @@ class AppLearner:
 
     notes: tuple[str, ...] = ()
     one_step = False
-    packages: tuple[str, ...] = ("torch", "jax", "scikit-learn", "tensorflow", "keras")
+    packages = PACKAGES
+    own: Own | None = None
 
     def __init__(self, app: App, people: int | None = None, scorer: str = "evaluate_fn") -> None:
         self._app, self._scorer = app, scorer
@@ -59,7 +64,8 @@ class AppLearner:
     def initial_arrays(self, seed: int) -> ArrayRecord:
         arrays = self._app.initial_arrays
         if not isinstance(arrays, ArrayRecord):
-            arrays = _called("initial_arrays", arrays, seed, seed=seed)
+            with as_user("initial_arrays", seed):
+                arrays = arrays(seed)
         if not isinstance(arrays, ArrayRecord) or not arrays:
             raise ValueError(f"initial_arrays must give an ArrayRecord of arrays: {arrays!r:.80}")
         return arrays.copy()
@@ -68,11 +74,7 @@ class AppLearner:
         return ConfigRecord(dict(self._app.train_config))
 
     def scores(self, server_round: int, arrays: ArrayRecord, only: str | None = None) -> Scores:
-        name = self._scorer
-        scores = _called(name, self._app.evaluate_fn, server_round, arrays.copy(), seed=0)
-        if scores is not None and not isinstance(scores, Mapping):
-            raise ValueError(f"{name} must return a MetricRecord, and returned {scores!r:.80}.")
-        return {key: float(v) for key, v in (scores or {}).items() if isinstance(v, Real)}
+        return central_scores(self._scorer, self._app.evaluate_fn, server_round, arrays)
 
     def baseline(self, seed: int, rounds: int) -> tuple[str, Scores]:
         arrays = self.initial_arrays(seed)
@@ -85,23 +87,28 @@ class AppLearner:
         return {key: array.numpy() for key, array in arrays.items()}
 
     def for_validation(self) -> "AppLearner":
-        if self._validation is not None:
-            return self._validation
-        same = copy.copy(self)
-        same.notes = (
-            "Tuning saw the test scores, since the app has no validation_fn. The scores here are "
-            "therefore somewhat too good.",
-        )
-        return same
+        return self._validation or peeking(self)
 
     def digest(self) -> str:
         return self._digest
 
 
-def _called(name: str, function: Callable[..., Any], *arguments: object, seed: int) -> Any:
-    with generators.restored():
-        seed_generators(seed)
-        try:
-            return function(*arguments)
-        except Exception as error:  # The user's code may raise anything.
-            raise ValueError(f"{name} raised {type(error).__name__}: {error}") from error
+def central_scores(
+    name: str, function: Callable[..., Any], server_round: int, arrays: ArrayRecord
+) -> Scores:
+    with as_user(name, seed=0):
+        scores = function(server_round, arrays.copy())
+    if scores is not None and not isinstance(scores, Mapping):
+        raise ValueError(f"{name} must return a MetricRecord, and returned {scores!r:.80}.")
+    pairs = (scores or {}).items()
+    return {harmless(str(key)): float(value) for key, value in pairs if isinstance(value, Real)}
+
+
+def peeking(learner: AnyLearner) -> AnyLearner:
+    """The learner for tuning an app that has no validation data."""
+    same = copy.copy(learner)
+    same.notes = (
+        "Tuning saw the test scores, since the app has no validation_fn. The scores here are "
+        "therefore somewhat too good.",
+    )
+    return same

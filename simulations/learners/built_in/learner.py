@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fl_dpftrl.simulations.learners.built_in.clients import Clients, model_for
 from fl_dpftrl.simulations.learners.built_in.tasks import TASKS
 from fl_dpftrl.simulations.learners.built_in.weights import as_record, weights_of
-from fl_dpftrl.simulations.learners.contract import Scores
+from fl_dpftrl.simulations.learners.contract import Own, Scores
 from fl_dpftrl.simulations.network.nodes import Train
 from fl_dpftrl.simulations.user_functions import load_function
 
@@ -22,6 +22,7 @@ class KerasLearner:
     """TensorFlow is loaded only when the model is first needed."""
 
     packages: tuple[str, ...] = ("tensorflow", "keras")
+    own: Own | None = None
 
     def __init__(self, clients: Clients) -> None:
         self._clients, self.federation = clients, clients.federation

@@ -17,10 +17,12 @@ from tests.simulations.report.made_up import failed_run, results, run
 
 AWKWARD = '</pre><script>document.title="ran"</script><img src=x> $\\broken{$ & {{ 7*7 }}'
 FIGURES = ("accuracy_by_round", "accuracy_by_epsilon", "epsilon_by_round", "noising_matrices")
+UNUSABLE = [{"round": t, "usable": 9, "unusable": 1, "reasons": [AWKWARD]} for t in (1, 2, 3, 5)]
 RESULTS = results(
     run("non-private", None),
     *(run("blt", 2, seed, 0.79 + seed / 100) for seed in range(3)),
-    failed_run(AWKWARD, AWKWARD, statement=AWKWARD, hyperparameters={AWKWARD: AWKWARD}),
+    failed_run(AWKWARD, AWKWARD, statement=AWKWARD, hyperparameters={AWKWARD: AWKWARD})
+    | {"usable_replies": 46, "unusable_replies": 4, "unusable_by_round": UNUSABLE},
     settings={"source": {AWKWARD: AWKWARD}},
     versions={AWKWARD: AWKWARD},
     command=AWKWARD,
@@ -55,6 +57,9 @@ def test_the_page_holds_results_statements_and_failures(paths):
     assert "80.0 ± 2.5" in page
     assert page.count("The statement of blt at 2.") == 1
     assert f"seed 0, in round 7: <code>{AWKWARD}</code>" in page
+    assert "<td>4 of 50</td>" in page
+    for rounds in ("rounds 1 to 3: 3 of 30", "round 5: 1 of 10"):
+        assert f"seed 0, {rounds}. <code>{AWKWARD}</code>" in page
     assert f"<dt>source.{AWKWARD}</dt>" in page
 
 
@@ -81,7 +86,7 @@ def test_a_study_whose_every_run_failed_is_still_reported(tmp_path):
 
 @pytest.mark.parametrize(
     ("document", "message"),
-    [(results(run(), format=2), "format 2, .* reads format 1"), (results(), "no runs")],
+    [(results(run(), format=3), "format 3, .* reads formats 1 and 2"), (results(), "no runs")],
 )
 def test_results_that_cannot_be_reported_are_refused(tmp_path, document, message):
     with pytest.raises(ValueError, match=message):

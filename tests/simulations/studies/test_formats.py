@@ -1,3 +1,4 @@
+import csv
 import json
 from pathlib import Path
 
@@ -27,6 +28,16 @@ def test_results_of_the_first_release_give_a_report_of_what_they_hold(tmp_path):
     assert "noising_matrices.png" not in names
     assert json.loads((tmp_path / "results.json").read_text()) == old
     assert f"{100 * old['runs'][-1]['accuracy']:.1f}" in (tmp_path / "table.tex").read_text()
+
+
+def test_results_from_before_replies_were_counted_claim_no_count(tmp_path):
+    old = json.loads(FIRST_RELEASE.with_name("results-format-1-with-metrics.json").read_text())
+    write_report(old, tmp_path)
+    assert json.loads((tmp_path / "results.json").read_text()) == old
+    assert "2.454" in (tmp_path / "table.tex").read_text()
+    assert "Unusable" not in (tmp_path / "report.html").read_text("utf-8")
+    lines = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
+    assert [line["unusable_replies"] for line in lines] == ["", ""]
 
 
 def test_results_keep_the_pictures_that_they_hold():

@@ -7,10 +7,12 @@ from fl_dpftrl.simulations.studies.settings import Study
 from tests.simulations.report.made_up import run, scored
 
 
-def notes(runs, metric="accuracy", constant=0.1):
+def notes(runs, metric="accuracy", constant=0.1, app=None):
     baseline = ("a constant prediction", {metric: constant})
     metric = Metric(metric, minimize=metric == "rmse")
-    return " ".join(notes_on(Study(), metric, baseline, [upgraded_run(each) for each in runs]))
+    return " ".join(
+        notes_on(Study(app=app), metric, baseline, [upgraded_run(each) for each in runs])
+    )
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,14 @@ def test_rows_that_do_no_better_than_a_constant_are_named():
     assert "No better" not in notes(runs, constant=0.86)
     errors = [scored("tree", 12.0), scored("blt", 8.0)]
     assert "by rmse: tree at ε = 2." in notes(errors, "rmse", 10.0)
+
+
+def test_a_private_row_that_beats_the_apps_own_training_is_explained():
+    def said(accuracy):
+        runs = [run("non-private", None, accuracy=accuracy), run("blt", accuracy=0.8)]
+        return "Ahead of non-private: blt at ε = 2. That does not" in notes(runs, app="a:b")
+
+    assert (said(0.7), said(0.9)) == (True, False)
 
 
 def test_a_seed_that_collapses_is_named_though_the_mean_is_good():

@@ -123,11 +123,28 @@ def test_a_stored_run_is_not_reused_for_other_settings_or_edited_data(small, tra
     assert len(trained) == 5
 
 
-def test_a_stored_run_of_format_1_opens_and_other_files_are_refused_by_name(tmp_path):
-    (path,) = shutil.copytree(STORED_RUNS, tmp_path / "runs").iterdir()
+def test_a_stored_run_that_did_not_count_its_replies_is_trained_again(small, trained, tmp_path):
+    settings = Study(**small | {"strategy": "blt"})
+    study.run(settings, tmp_path)
+    (path,) = (tmp_path / "runs").iterdir()
+    stored = json.loads(path.read_text()) | {"format": 1}
+    del stored["run"]["usable_replies"]
+    path.write_text(json.dumps(stored))
+    assert study.run(settings, tmp_path)["runs"][0]["usable_replies"] == 40
+    assert len(trained) == 2
+
+
+@pytest.mark.parametrize(
+    ("place", "metric", "score"), [(0, "accuracy", 0.89875), (1, "loss", 2.318)]
+)
+def test_a_stored_run_of_format_1_opens_and_other_files_are_refused_by_name(
+    tmp_path, place, metric, score
+):
+    path = sorted(shutil.copytree(STORED_RUNS, tmp_path / "runs").iterdir())[place]
     stored = json.loads(path.read_text())
-    assert SavedRuns(tmp_path).find(stored["inputs"])["metrics"] == {"accuracy": 0.89875}
-    for text, cause in ((json.dumps(stored | {"format": 2}), "has format 2"), ("{", "is damaged")):
+    found = SavedRuns(tmp_path).find(stored["inputs"])
+    assert found["metrics"][metric] == pytest.approx(score, abs=5e-4)
+    for text, cause in ((json.dumps(stored | {"format": 3}), "has format 3"), ("{", "is damaged")):
         path.write_text(text)
         with pytest.raises(ValueError, match=f"{path.name} {cause}"):
             SavedRuns(tmp_path).find(stored["inputs"])
@@ -168,6 +185,7 @@ def test_a_study_file_that_cannot_be_meant_is_refused(tmp_path, text, cause):
         ({"seeds": 1000, "tune": 1000}, "would make 1[0-9],000 runs, and the limit is 10,000"),
         ({"minimize": "yes"}, "minimize must be True or False"),
         ({"app": "mine:app", "model": "mlp"}, "model does not apply to an app"),
+        ({"run_config": "lr=1"}, "run_config does not apply to a study that is not of an app's"),
         ({"engine": "spark"}, "engine must be one of local, ray"),
     ],
 )

@@ -14,6 +14,7 @@ from flwr.clientapp import ClientApp
 
 from fl_dpftrl.simulations import App, run_study
 from fl_dpftrl.simulations.learners.apps.fingerprint import fingerprint
+from fl_dpftrl.simulations.learners.contract import Metric
 from tests.simulations.user_apps import TARGET, app_of, counting, descending, distance, model
 
 APPS = "tests.simulations.user_apps"
@@ -110,10 +111,33 @@ def test_a_node_that_raises_is_a_missing_reply_and_is_reported():
 
 
 def test_a_model_that_diverges_is_a_failed_run():
-    (failure,) = run_study(
-        app=app_of(lambda w, *_: w + np.inf), strategy="non-private", **SMALL
-    ).failure
-    assert failure["error"].startswith("The last model's loss is")
+    def step(weights, message, context):
+        return weights + (np.inf if message.content["config"]["server-round"] == 6 else 1)
+
+    blind = app_of(step, evaluate_fn=lambda *_: {"accuracy": 0.5})
+    for app, cause in [(app_of(step), "'s loss is"), (blind, " holds NaN or infinity")]:
+        (failure,) = run_study(app=app, strategy="non-private", **SMALL).failure
+        assert failure["error"].startswith(f"The last model{cause}")
+
+
+def test_without_privacy_an_app_is_averaged_plainly_whatever_step_the_private_rows_take():
+    app = app_of(lambda w, *_: w + 0.5 * (TARGET - w))
+    steps = {"server_learning_rate": 5, "server_momentum": 0.9}
+    for given in ({}, steps):
+        (run,) = run_study(app=app, strategy="non-private", **SMALL, **given).metrics
+        assert run["loss"] == pytest.approx(0.5**6 * np.linalg.norm(TARGET), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        (["eval_loss", "eval_acc"], "eval_acc"),
+        (["top5-accuracy", "accuracy", "loss"], "accuracy"),
+        (["test_logloss", "accepted"], "test_logloss"),
+    ],
+)
+def test_the_default_metric_is_found_under_the_names_that_apps_use(names, chosen):
+    assert Metric.among(names, None, None) == Metric(chosen, minimize="loss" in chosen)
 
 
 def without_arrays():

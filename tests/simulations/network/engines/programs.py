@@ -52,12 +52,14 @@ def both_engines():
 def an_app_on_both_engines():
     """Save the scores of an app whose nodes count their rounds in their state, or raise."""
     from fl_dpftrl.simulations import run_study
-    from tests.simulations.user_apps import counting
+    from tests.simulations.user_apps import NUMPY_APP, counting
 
     for engine in ("local", "ray"):
         settings = {"strategy": ["non-private", "blt"], "rounds": 5, "cohort": 3, "seeds": 2}
         runs = run_study(app=counting(), engine=engine, **settings)
         runs[["metrics", "client_errors"]].to_json(f"{engine}.json")
+        runs = run_study(app=NUMPY_APP, engine=engine, strategy=["non-private", "blt"])
+        runs[["metrics", "usable_replies"]].to_json(f"{engine}-folder.json")
 
 
 def two_node_cluster():

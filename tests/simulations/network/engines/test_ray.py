@@ -44,6 +44,8 @@ def test_an_app_keeps_its_state_and_its_errors_on_ray(servers, tmp_path):
     local, on_ray = (json.loads((tmp_path / f"{e}.json").read_text()) for e in ("local", "ray"))
     assert on_ray == local
     assert all(errors["count"] for errors in local["client_errors"].values())
+    local, on_ray = ((tmp_path / f"{e}-folder.json").read_text() for e in ("local", "ray"))
+    assert on_ray == local
 
 
 def test_a_study_uses_both_nodes_of_an_existing_cluster(servers, tmp_path, cli):

@@ -1,0 +1,1 @@
+"""A tiny BERT reads the mood of made-up sentences. It is scored only on its nodes."""
