@@ -28,7 +28,8 @@ class NodeScores:
         if not self._scorers:
             raise BrokenAppError(
                 "The ServerApp has no evaluate_fn that gives a score, and every call of the "
-                f"ClientApp's evaluate handler failed. The first: {errors[0]}"
+                "ClientApp's evaluate handler failed. A study needs one of the two. The first "
+                f"error: {errors[0]}"
             )
         self.note = (
             f"The scores are those of the app's evaluate handler on {len(self._scorers):,} nodes, "
