@@ -5,6 +5,8 @@ row, times √(its share). The shares add up to 1, so the vector's norm is at mo
 assumes. A missing reply is the zero vector.
 """
 
+import hashlib
+import json
 import math
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, Self, TypeVar
@@ -14,11 +16,15 @@ import numpy as np
 from fl_dpftrl import checks
 from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.parts.contract import Part, Reading, RoundPart, Units
+from fl_dpftrl.parts.counts import Categories, Histogram
 from fl_dpftrl.parts.metric import Metric
+from fl_dpftrl.parts.moments import Moments
 from fl_dpftrl.parts.vote import Vote
 
 P = TypeVar("P", bound=Part, covariant=True)
-KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Metric, Vote)}
+KINDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Categories, Histogram, Metric, Moments, Vote)
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,10 @@ class Vector(Generic[P]):
     def as_json(self) -> list[Any]:
         parts: Any = self.parts
         return [[type(part).__name__, asdict(part)] for part in parts]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.as_json()).encode()).hexdigest()
 
     @classmethod
     def of_json(cls, parts: list[Any]) -> Self:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from flwr.app import ConfigRecord, Error, RecordDict
 
-from fl_dpftrl.silos.findings import log as silo_log
+from fl_dpftrl.silos.own_log import log as silo_log
 from fl_dpftrl.simulations.network.nodes import Node, Train
 from fl_dpftrl.simulations.user_functions import harmless
 from fl_dpftrl.strategies.model.layout import Layout, UnusableReplyError

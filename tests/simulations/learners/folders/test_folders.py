@@ -204,8 +204,21 @@ def test_an_app_that_is_private_already_gives_its_plan_and_spends_nothing(folder
     assert (runs.target_epsilon[1], runs.delta[1], runs.usable_replies[1]) == (3, 1e-4, 36)
 
 
-def test_a_private_run_that_a_study_cannot_replace_is_refused_unspent(folder):
-    app = folder(PRIVATE + WRAPPER + "wrapper.start(grid, FIRST, 3, 9, HALF)")
+QUESTION = """
+plan = make_plan(rounds=3, population=90, cohort=9, epsilon=3, delta=1e-4, unit="record",
+                 statistics=0.2)
+strategy = ours.SiloDPFTRL(plan, clipping_norm=1, min_available_nodes=10, state_dir="state")
+strategy.describe(grid, {"age": (18, 100)})
+"""
+
+
+@pytest.mark.parametrize(
+    "main",
+    [PRIVATE + WRAPPER + "wrapper.start(grid, FIRST, 3, 9, HALF)", QUESTION],
+    ids=["hidden", "question"],
+)
+def test_a_private_run_that_a_study_cannot_replace_is_refused_unspent(folder, main):
+    app = folder(main)
     with pytest.raises(ValueError, match="must not spend that run's budget"):
         run_study(app=".")
     assert not (app / "state").exists()
