@@ -50,6 +50,7 @@ class MessageStrategy(Strategy):
         self._stand_in: list[dict[str, Any]] = []
         self._training: tuple[Batch, Grid, Envelope] | None = None
         self._evaluation: Batch | None = None
+        self._on_tally: Callable[[Tally], None] | None = None  # A study is the operator too.
 
     @classmethod
     def from_run_config(cls, run_config: Mapping[str, object], **overrides: Any) -> Self:
@@ -134,6 +135,8 @@ class MessageStrategy(Strategy):
         if self._training is None:
             raise RuntimeError(f"Round {server_round} is not open. Configure it first.")
         uncovered, tally = MetricMeans(), Tally()
+        if self._on_tally:
+            self._on_tally(tally)
         if self._run.settings.release_client_metrics:
             tally.on_usable = lambda _, metrics: uncovered.add(metrics)
         batch, grid, envelope = self._training
