@@ -112,7 +112,7 @@ def shuffled(name: str) -> Any:
 
 
 def exact_statistics(table: Any, columns: Mapping[str, Any]) -> dict[tuple[str, Any], float]:
-    exact = {}
+    exact: dict[tuple[str, Any], float] = {}
     for name, given in columns.items():
         if isinstance(given, list):
             exact |= {(name, category): np.mean(table[name] == category) for category in given}
@@ -289,7 +289,8 @@ def coverage(work: str, trials: Trials, errors: bool = False) -> Iterator[Row]:
             text += f" ({min(each):.1%} to {max(each):.1%})"
         elif errors:
             text += f", error {own[0].error:.2g}"
-        yield Row(f"{work}: {kind}", text, target="93 to 99%", met=0.93 <= np.mean(each) <= 0.99)
+        met = bool(0.93 <= np.mean(each) <= 0.99)
+        yield Row(f"{work}: {kind}", text, target="93 to 99%", met=met)
 
 
 def run() -> Iterator[Row]:

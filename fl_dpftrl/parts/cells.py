@@ -69,8 +69,8 @@ def numbers(column: NDArray[Any]) -> Doubles:
     if kind in "biuf" or (kind == "O" and set(map(type, column)) <= _PLAIN):
         with suppress(OverflowError), np.errstate(all="ignore"):
             values = column.astype(np.float64)
-            # This also quiets signalling NaNs, such as R's NA, at which NumPy warns or raises.
-            values[~np.isfinite(values)] = np.nan
+            # This makes infinities NaN. It also quiets R's NA, a NaN at which NumPy would warn.
+            values += values * 0
             return values
     meanings = map(meaning, column.tolist())
     return np.array([x if isinstance(x, float) else np.nan for x in meanings], np.float64)

@@ -40,17 +40,18 @@ class Moments:
     def columns(self) -> tuple[str, ...]:
         return self.source.columns
 
+    @np.errstate(under="ignore")
     def total(self, units: Units) -> Doubles:
         total, knots = np.zeros(self.size), np.array(self.knots)
         # Rows with no value fall in one more piece, past the last, whose t is NaN and never used.
-        widths, count = np.append(np.diff(knots), 1.0), len(knots)
+        widths, count = np.diff(knots), len(knots)
         for rows in chunks(units):
             values, weights = self.source.values(units, rows), units.weights[rows]
             piece = bin_of(values, self.knots[1:-1])
             # Rounding is monotone, so t stays in [0, 1].
             t = values.clip(knots[0], knots[-1], out=values)
-            t -= knots.take(piece)
-            t /= widths.take(piece)
+            t -= knots.take(piece, mode="clip")
+            t /= widths.take(piece, mode="clip")
             rest = 1 - t
             weighted = weights * t
             total[:-2:2] += np.bincount(piece, weights * rest * rest, count)[:-1]

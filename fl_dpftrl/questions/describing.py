@@ -10,13 +10,14 @@ from fl_dpftrl.parts.moments import Moments
 from fl_dpftrl.parts.source import Source
 from fl_dpftrl.questions.asking import Inquiry
 from fl_dpftrl.questions.estimate import listed
-from fl_dpftrl.questions.ranging import Bounds, sketch
-from fl_dpftrl.questions.reading import Counting, Distribution, Layout, count
+from fl_dpftrl.questions.reading.counts import Counting, count
+from fl_dpftrl.questions.reading.distribution import Distribution, Layout
+from fl_dpftrl.questions.reading.ranging import Bounds, sketch
 from fl_dpftrl.questions.statistics import Categorical, Numeric, Statistics, checked_bounds
 
 Columns = dict[str, Bounds | list[cells.Category]]
 MOST_COLUMNS = 2000
-RANGING = 0.25
+RANGING = 0.2
 """The part of a numeric column's budget that finds its range."""
 CATEGORY_WEIGHT = 0.5
 """A column of categories gets this much of a numeric one's budget, since it needs no range."""

@@ -2,9 +2,9 @@
 
 import math
 
-from fl_dpftrl.questions import risks
 from fl_dpftrl.questions.describing import RANGING
-from fl_dpftrl.questions.reading import ENOUGH
+from fl_dpftrl.questions.reading import risks
+from fl_dpftrl.questions.reading.counts import ENOUGH
 from fl_dpftrl.questions.scoring import BINARY_SHARES, RISK_RANGING
 
 COLUMNS = 10

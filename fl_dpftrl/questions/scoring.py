@@ -11,12 +11,13 @@ from fl_dpftrl.parts.cells import MOST_CATEGORIES
 from fl_dpftrl.parts.counts import Histogram
 from fl_dpftrl.parts.moments import Moments
 from fl_dpftrl.parts.source import MOST_MODELS, SMALLEST_PROBABILITY, TASKS, Source
-from fl_dpftrl.questions import risks
 from fl_dpftrl.questions.asking import Inquiry
 from fl_dpftrl.questions.describing import MOST_COLUMNS, RANGING
 from fl_dpftrl.questions.estimate import Estimate, listed
-from fl_dpftrl.questions.ranging import Bounds, Sketch, sketch
-from fl_dpftrl.questions.reading import CERTAIN, Counting, Counts, Distribution, Layout, ask, count
+from fl_dpftrl.questions.reading import risks
+from fl_dpftrl.questions.reading.counts import CERTAIN, Counting, Counts, ask, count
+from fl_dpftrl.questions.reading.distribution import Distribution, Layout
+from fl_dpftrl.questions.reading.ranging import Bounds, Sketch, sketch
 from fl_dpftrl.questions.scores import Scores, compared
 from fl_dpftrl.questions.statistics import LARGEST_BOUND, checked_bounds
 
@@ -198,7 +199,7 @@ def _regression(inquiry: Inquiry, task: Task) -> list[Scores]:
         error = Moments(replace(source, name="error"), both.knots, 0.3)
         asked.append({"size": Moments(source, unsigned.knots), "error": error})
     first, *rest = _count_each(inquiry, asked, 1 - RANGING)
-    spread, scores = Distribution(outcome, first["observed"]).std, []
+    spread, scores = Distribution(outcome, first["observed"]), []
     for model, found in enumerate(rest):
         size = Distribution(errors[model], found["size"])
         core = len(errors[model].knots) - 2
@@ -206,7 +207,7 @@ def _regression(inquiry: Inquiry, task: Task) -> list[Scores]:
             "rmse": size.root_mean_square,
             "mae": size.mean,
             "mean_error": Distribution(replace(signed[model], core=core), found["error"]).mean,
-            "r2": _explained(size.root_mean_square, spread),
+            "r2": spread.explained(size),
         }
         plain = _scores(task, model, estimates, found["size"])
         limits = (
@@ -221,19 +222,8 @@ def _regression(inquiry: Inquiry, task: Task) -> list[Scores]:
 def _narrowed(found: Sketch) -> Sketch:
     """With bounds of its own, some way past where people were found."""
     (low, high), median = found.bounds, found.quantiles(0.5)
-    start, end = median + 4 * (found.edges[[0, -1]] - median)
+    start, end = median + 3 * (found.edges[[0, -1]] - median)
     return replace(found, bounds=(0.0 if low == 0 else max(start, low), min(end, high)))
-
-
-def _explained(rmse: Estimate, spread: Estimate) -> Estimate:
-    """R² = 1 − (rmse / spread)², from the difference of the two logarithms."""
-    tiny = 1e-6 * max(rmse.value, spread.value, 1e-100)
-    one, other = (
-        Estimate(*(math.log(max(x, tiny)) for x in (own.value, own.low, own.high)))
-        for own in (rmse, spread)
-    )
-    gap = one.minus(other)
-    return Estimate(*(1 - math.exp(2 * x) for x in (gap.value, gap.high, gap.low)))
 
 
 def _count_each(
@@ -257,7 +247,7 @@ def _scores(
         whom = "people, or too few with one outcome" if task.kind == "binary" else "people"
         notes.append(_TOO_FEW.format(whom, "fewer models"))
     left_out = counts.share(-1)
-    if left_out.value > CERTAIN / 2 * (left_out.value - left_out.low) + 1e-9 and left_out.low > 0:
+    if left_out.low > left_out.value / 2 + 1e-9:  # About four standard deviations.
         notes.append(f"{left_out:.0%} were left out. A row needs {_USABLE[task.kind]}.")
     people = counts.people(counts.present)
     return Scores(task.names[model], task.kind, people, estimates, tuple(notes))

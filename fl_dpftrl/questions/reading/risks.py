@@ -8,8 +8,8 @@ from scipy import optimize, special
 
 from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.questions.estimate import Estimate, Z
-from fl_dpftrl.questions.ranging import Sketch
-from fl_dpftrl.questions.reading import Counts
+from fl_dpftrl.questions.reading.counts import Counts
+from fl_dpftrl.questions.reading.ranging import Sketch
 from fl_dpftrl.questions.scores import Band
 
 LOG_ODDS = (-16.0, 16.0)

@@ -16,13 +16,16 @@ from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.parts.counts import Histogram
 from fl_dpftrl.parts.source import Source
 from fl_dpftrl.questions.asking import Answer, Inquiry
-from fl_dpftrl.questions.reading import CERTAIN, Counting, Layout, ask
+from fl_dpftrl.questions.reading.counts import CERTAIN, Counting, ask
+from fl_dpftrl.questions.reading.distribution import Layout
 
 Bounds = tuple[float, float]
 _FIRST = 0.4  # The first question's part of the two.
 _MOST_BINS = 16
 _MOST_PIECES = 5  # In each tail.
-_PENALTY = 1.4  # A bin lengthens a run if it holds more than this many standard deviations.
+_PENALTY = 1.2  # A bin lengthens a run if it holds more than this many standard deviations.
+_WIDENING = 2.2  # The same for a bin that is wider than its neighbour, where a mistake costs more.
+_LIKELY = 4.0  # A run is taken for people if it holds this many.
 _GROWTH = 2.0  # How much farther out each knot of a tail is than the last.
 
 
@@ -99,10 +102,12 @@ def _distinct(edges: Doubles, bounds: Bounds) -> Doubles:
 def _occupied(last: Sketch, edges: Doubles, answer: Answer) -> Sketch:
     """The run of bins that stands out most from the noise, and any bin that is beyond doubt."""
     counts, noise = answer.totals[:-1], max(float(answer.noise[0]), 1e-6)
-    gains = np.cumsum([0, *(counts / noise - _PENALTY)])
+    widths = np.pad(np.diff(edges), 1, "edge")
+    widens = widths[1:-1] > 1.4 * np.minimum(widths[:-2], widths[2:])
+    gains = np.cumsum([0, *(counts / noise - np.where(widens, _WIDENING, _PENALTY))])
     end = int(np.argmax(gains - np.minimum.accumulate(gains)))
     start = int(np.argmin(gains[: end + 1]))
-    if counts[start:end].sum() <= CERTAIN * noise * math.sqrt(end - start):
+    if counts[start:end].sum() <= _LIKELY * noise * math.sqrt(end - start):
         return last
     certain = np.flatnonzero(counts > CERTAIN * noise)
     start, end = min([start, *certain]), max([end, *(certain + 1)])

@@ -1,0 +1,1 @@
+"""How noisy totals become estimates. None of this is trusted: it sees only what is released."""
