@@ -73,10 +73,13 @@ class Trial:
         return float(np.mean((low <= self.exact) & (self.exact <= high)))
 
     @property
+    def errors(self) -> Any:
+        return np.abs(np.array([own.value for own in self.estimates]) - self.exact)
+
+    @property
     def error(self) -> float:
         """The root mean square."""
-        values = np.array([own.value for own in self.estimates])
-        return math.sqrt(np.mean(np.square(values - self.exact)))
+        return math.sqrt(np.mean(self.errors**2))
 
 
 Trials = dict[tuple[str, Any], Trial]
@@ -123,12 +126,33 @@ def exact_statistics(table: Any, columns: Mapping[str, Any]) -> dict[tuple[str, 
     return exact
 
 
-def described(name: str, people: int, repeats: int, looser: float = 1) -> Trials:
-    """Each number of a table, estimated `repeats` times. `looser` multiplies the upper bounds."""
-    columns = {
+def loosened(name: str, looser: float) -> dict[str, Any]:
+    return {
         key: given if isinstance(given, list) else (given[0], given[1] * looser)
         for key, given in TABLES[name].items()
     }
+
+
+def plain_moments(name: str, looser: float, repeats: int) -> Trials:
+    """A noised sum and sum of squares over the whole bounds, with the count given for free."""
+    columns, rng, trials = loosened(name, looser), np.random.default_rng(0), {}
+    for key, given in columns.items():
+        if isinstance(given, tuple):
+            values = shuffled(name)[key][:6000].dropna().clip(*given)
+            middle, half = np.mean(given), np.ptp(given) / 2
+            noise = math.sqrt(2 * len(columns)) / STATISTICS_MU / len(values)
+            scaled = (values - middle) / half
+            first = scaled.mean() + rng.normal(0, noise, repeats)
+            second = np.mean(scaled**2) + rng.normal(0, noise / 2, repeats)
+            means, stds = middle + half * first, half * np.sqrt((second - first**2).clip(0))
+            trials[key, "mean"] = Trial([Estimate(x, x, x) for x in means], values.mean())
+            trials[key, "std"] = Trial([Estimate(x, x, x) for x in stds], values.std(ddof=0))
+    return trials
+
+
+def described(name: str, people: int, repeats: int, looser: float = 1) -> Trials:
+    """Each number of a table, estimated `repeats` times. `looser` multiplies the upper bounds."""
+    columns = loosened(name, looser)
     table = shuffled(name)[list(columns)][:people]
     units, exact = units_of(table), exact_statistics(table, columns)
     runs = [describe(simulated(units, STATISTICS_MU, seed), columns) for seed in range(repeats)]
@@ -230,14 +254,10 @@ def by_kind(trials: Trials) -> dict[str, list[Trial]]:
     return kinds
 
 
-def typical_errors(trials: Trials) -> tuple[list[float], list[float]]:
-    """For each column, the root mean square error of its mean and of its spread, in spreads."""
+def errors_in_spreads(trials: Trials, kind: str) -> Any:
+    """A line for each numeric column, with the error of its "mean" or "std" in each repeat."""
     spreads = {column: own.exact for (column, key), own in trials.items() if key == "std"}
-    means, stds = (
-        [trials[column, key].error / spread for column, spread in spreads.items()]
-        for key in ("mean", "std")
-    )
-    return means, stds
+    return np.array([trials[column, kind].errors / spread for column, spread in spreads.items()])
 
 
 def accuracy_lost(name: str, repeats: int) -> list[float]:
@@ -281,13 +301,13 @@ def seconds_in_a_silo(texts: int) -> float:
     return sum(times)
 
 
-def coverage(work: str, trials: Trials, errors: bool = False) -> Iterator[Row]:
+def coverage(work: str, trials: Trials) -> Iterator[Row]:
     for kind, own in by_kind(trials).items():
         each = [trial.coverage for trial in own]
         text = f"{np.mean(each):.1%} held"
         if len(own) > 1:
             text += f" ({min(each):.1%} to {max(each):.1%})"
-        elif errors:
+        else:
             text += f", error {own[0].error:.2g}"
         met = bool(0.93 <= np.mean(each) <= 0.99)
         yield Row(f"{work}: {kind}", text, target="93 to 99%", met=met)
@@ -297,11 +317,18 @@ def run() -> Iterator[Row]:
     for name, looser in [("support2", 1), ("flchain", 1), ("support2", 10)]:
         work = f"{name}, 6,000 people" + f", upper bounds × {looser}" * (looser > 1)
         trials = described(name, 6000, REPEATS, looser)
-        yield from coverage(work, trials, errors=True)
-        for kind, errors in zip(("mean", "spread"), typical_errors(trials), strict=True):
-            text = f"{np.median(errors):.3f} spreads ({min(errors):.3f} to {max(errors):.3f})"
-            met = bool(np.median(errors) <= 0.1)
-            yield Row(f"{work}: error of the median column's {kind}", text, target="≤ 0.1", met=met)
+        yield from coverage(work, trials)
+        plain = plain_moments(name, looser, REPEATS)
+        for kind in ("mean", "std"):
+            errors, theirs = errors_in_spreads(trials, kind), errors_in_spreads(plain, kind)
+            typical, each = np.median(errors), np.sqrt(np.mean(errors**2, axis=1))
+            text = (
+                f"{typical:.3f}; by column, a root mean square of {each.min():.3f} to "
+                f"{each.max():.3f}, with a median of {np.median(each):.3f}"
+            )
+            peer = f"plain moments: {np.median(theirs):.3f}"
+            what = f"{work}: median error of a {kind}, in spreads"
+            yield Row(what, text, peer, target="≤ 0.1", met=bool(typical <= 0.1))
     for name in TABLES:
         lost = accuracy_lost(name, 100)
         text = f"{np.mean(lost):.2f} points (at most {max(lost):.2f})"
@@ -314,12 +341,12 @@ def run() -> Iterator[Row]:
         ("support2", "regression"),
     ]:
         trials = scored_often(task, *predictions(name, task, 1500), REPEATS)
-        yield from coverage(f"{name}, {task}, 1,500 people", trials, errors=True)
+        yield from coverage(f"{name}, {task}, 1,500 people", trials)
         if (name, task) == ("flchain", "binary"):
             error = trials["", "auc"].error
             work = "error of the AUC, 28% outcome"
             yield Row(work, f"{error:.4f}", target="≤ 0.02", met=error <= 0.02)
-    yield from coverage("flchain, 300 nodes", nodes_scored_often(REPEATS), errors=True)
+    yield from coverage("flchain, 300 nodes", nodes_scored_often(REPEATS))
     for texts in (0, 50):
         taken = seconds_in_a_silo(texts)
         work = f"a million rows, {200 - texts} columns of numbers and {texts} of text"

@@ -76,7 +76,7 @@ class Source:
 
     def values(self, units: Units, rows: slice) -> Doubles:
         """A new array with a number for each of these rows, or NaN where a row has none."""
-        if self.kind == "column" and self.name in units.columns:
+        if self.kind == "column":
             return cells.numbers(units.columns[self.name][rows])
         if self.kind == "metric" and units.metrics:
             reported = (own.get(self.name) for own in units.metrics[rows])

@@ -11,7 +11,7 @@ from fl_dpftrl.parts.source import Source
 from fl_dpftrl.questions.asking import Inquiry
 from fl_dpftrl.questions.estimate import listed
 from fl_dpftrl.questions.reading.counts import Counting, count
-from fl_dpftrl.questions.reading.distribution import Distribution, Layout
+from fl_dpftrl.questions.reading.distribution import Distribution
 from fl_dpftrl.questions.reading.ranging import Bounds, sketch
 from fl_dpftrl.questions.statistics import Categorical, Numeric, Statistics, checked_bounds
 
@@ -51,11 +51,9 @@ def describe(inquiry: Inquiry, columns: object) -> Statistics:
     checked = checked_columns(columns)
     bounds = {name: given for name, given in checked.items() if isinstance(given, tuple)}
     ranging = RANGING * len(bounds) / (len(bounds) + CATEGORY_WEIGHT * (len(checked) - len(bounds)))
-    layouts: dict[str, Layout] = {}
-    if bounds:
-        wanted = [(Source("column", name), own) for name, own in bounds.items()]
-        sketches, _ = sketch(inquiry, wanted, ranging)
-        layouts = {name: own.layout() for name, own in zip(bounds, sketches, strict=True)}
+    wanted = [(Source("column", name), own) for name, own in bounds.items()]
+    sketches = dict(zip(bounds, sketch(inquiry, wanted, ranging)[0], strict=True)) if bounds else {}
+    layouts = {name: own.layout() for name, own in sketches.items()}
     parts: list[Counting] = [
         Moments(Source("column", name), layouts[name].knots, 1 - RANGING)
         if name in bounds
@@ -73,7 +71,8 @@ def describe(inquiry: Inquiry, columns: object) -> Statistics:
             shares = {category: counts.share(i) for i, category in enumerate(checked[name])}
             found[name] = Categorical(shares, counts.share(-1))
     people = counts.people(np.ones(len(counts.values)))
-    few = [name for name, counts in answers.items() if counts.too_few]
+    lost = {name for name, own in sketches.items() if not own.found}
+    few = [name for name, counts in answers.items() if counts.too_few or name in lost]
     return Statistics(people, found, _notes(found, few))
 
 
@@ -92,7 +91,7 @@ def _notes(found: Mapping[str, Numeric | Categorical], few: list[str]) -> tuple[
         "The bounds of {} are far wider than most values. A few people out there cannot be ruled "
         "out, which widens the intervals. Tighter bounds would narrow them.": loose,
         "Hardly any cell of {} is a number. Categories are given as a list.": empty,
-        "Most cells of {} are missing or none of the listed categories. Check their spelling. "
-        "A number's bounds are given as a tuple.": unlisted,
+        "Most cells of {} are missing or none of the listed categories. If that is a surprise, "
+        "check the spelling, and that a number's bounds are a tuple and not a list.": unlisted,
     }
     return tuple(remark.format(listed(names)) for remark, names in remarks.items() if names)

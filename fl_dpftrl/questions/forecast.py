@@ -9,6 +9,7 @@ from fl_dpftrl.questions.scoring import BINARY_SHARES, RISK_RANGING
 
 COLUMNS = 10
 OUTCOME = 0.25
+_EXACT = "there is no noise"
 
 
 def statistics_errors(mu: float, people: float, columns: int = COLUMNS) -> dict[str, float] | None:
@@ -19,7 +20,9 @@ def statistics_errors(mu: float, people: float, columns: int = COLUMNS) -> dict[
     noise = math.sqrt(columns / (1 - RANGING)) / (mu * people)
     if noise * ENOUGH >= 1:
         return None
-    return {"mean": 4.5 * noise, "std": 5 * noise, "share": noise}
+    # The range that is found reaches about this many spreads from the mean.
+    reach = math.sqrt(-2 * math.log(noise)) if noise else 0.0
+    return {"mean": 1.5 * reach * noise, "std": 0.75 * reach**2 * noise, "share": noise}
 
 
 def score_errors(mu: float, people: float, outcome: float = OUTCOME) -> dict[str, float] | None:
@@ -29,7 +32,7 @@ def score_errors(mu: float, people: float, outcome: float = OUTCOME) -> dict[str
     signal = counted * min(outcome, 1 - outcome)
     per_bin = 0.33 * math.hypot(1 / outcome, 1 / (1 - outcome)) / counted
     auc = per_bin * math.sqrt(risks.bins_for(signal))
-    if auc > 0.05:
+    if signal <= ENOUGH:
         return None
     return {"auc": auc, "accuracy": 0.72 / (whole * math.sqrt(BINARY_SHARES["correct"]))}
 
@@ -57,7 +60,7 @@ def forecast(
                 f"a spread by {_percent(errors['std'])}% and a share by "
                 f"{_percent(errors['share'])} points. Long tails add to that"
             )
-        lines["Statistics"] = text
+        lines["Statistics"] = _EXACT if statistics_mu == math.inf else text
     if scores_mu > 0 and held_out > 0:
         units = "nodes" if unit == "node" else "people"
         text = "too few: the intervals will be wide"
@@ -69,6 +72,7 @@ def forecast(
                 f"one model's AUC is typically off by {errors['auc']:.2g} if {OUTCOME:.0%} have "
                 f"the outcome, and its accuracy by {_percent(errors['accuracy'])} points"
             )
+        text = _EXACT if scores_mu == math.inf else text
         lines["Scores"] = f"about {held_out:,.0f} {units} are held out; {text}"
     return lines
 

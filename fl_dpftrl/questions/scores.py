@@ -1,8 +1,8 @@
 """What `score` found for one model, and which differences between models are only noise."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from scipy import special
 
 from fl_dpftrl import checks
 from fl_dpftrl.mechanisms.contract import Doubles
-from fl_dpftrl.questions.estimate import Estimate, Table, listed, page
+from fl_dpftrl.questions.estimate import Estimate, Table, Z, listed, page
 
 FORMAT = 1
 
@@ -167,26 +167,34 @@ class Scores(Mapping[str, Estimate]):
 
 
 def compared(models: Sequence[Scores]) -> list[Scores]:
-    """The same scores, each with a note on how it stands to each of the other models."""
-    notes: list[list[str]] = [[] for _ in models]
-    for (i, one), (j, other) in combinations(enumerate(models), 2):
-        # The observed risk is the people's, whichever model is scored.
-        gaps = {key: one[key].minus(other[key]) for key in one if key != "observed_risk"}
-        notes[i].append(_comparison(other.name, gaps))
-        notes[j].append(_comparison(one.name, {key: other[key].minus(one[key]) for key in gaps}))
-    return [replace(own, notes=(*own.notes, *new)) for own, new in zip(models, notes, strict=True)]
+    """The same scores, each with a note on how it stands to each of the other models.
 
+    Among equal models, the chance that any note claims a difference is at most about 5%.
+    """
+    # The observed risk is the people's, whichever model is scored.
+    keys = [key for key in models[0] if key != "observed_risk"]
+    pairs = max(math.comb(len(models), 2), 1)
+    stretch = -special.ndtri(0.025 / (pairs * len(keys))) / Z
 
-def _comparison(other: str, gaps: Mapping[str, Estimate]) -> str:
-    higher = [key for key, gap in gaps.items() if gap.low > 0]
-    lower = [key for key, gap in gaps.items() if gap.high < 0]
-    if not higher and not lower:
-        return f"These scores cannot tell this model from {other!r}: noise explains every gap."
-    undecided = [key for key in gaps if key not in higher + lower]
-    ways = {"higher": higher, "lower": lower}
-    clear = ", and ".join(f"{way} in {listed(keys)}" for way, keys in ways.items() if keys)
-    rest = f" The noise leaves {listed(undecided)} open." if undecided else ""
-    return f"Against {other!r}, this model is {clear}.{rest}"
+    def clearly_higher(one: Scores, other: Scores) -> list[str]:
+        gaps = {key: one[key].minus(other[key]) for key in keys}
+        return [key for key, gap in gaps.items() if gap.value > stretch * (gap.value - gap.low)]
+
+    def note(one: Scores, other: Scores) -> str:
+        ways = {"higher": clearly_higher(one, other), "lower": clearly_higher(other, one)}
+        clear = ", and ".join(f"{way} in {listed(own)}" for way, own in ways.items() if own)
+        if not clear:
+            return f"These scores cannot tell this model from {other.name!r}: any gap may be noise."
+        undecided = [key for key in keys if key not in ways["higher"] + ways["lower"]]
+        rest = f" The noise leaves {listed(undecided)} open." if undecided else ""
+        return f"Against {other.name!r}, this model is {clear}.{rest}"
+
+    return [
+        replace(
+            one, notes=(*one.notes, *(note(one, other) for other in models if other is not one))
+        )
+        for one in models
+    ]
 
 
 def _written(estimates: Mapping[str, Estimate]) -> dict[str, Any]:

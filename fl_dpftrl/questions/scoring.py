@@ -31,6 +31,7 @@ _CLASSES_FOUND = 100
 _TOO_FEW = (
     "Too few {}: the noise is large, so the intervals are wide. Hold more out, or score {} at once."
 )
+_TIED = "Many risks are equal or nearly so. Their unknown order widens the AUC's interval."
 _USABLE = {
     "binary": "a probability from 0 to 1, and an observed 0 or 1",
     "classes": "a probability for each class, and an observed class that is counted from 0",
@@ -108,7 +109,7 @@ def _binary(inquiry: Inquiry, task: Task) -> list[Scores]:
     own = (1 - RISK_RANGING) * BINARY_SHARES["log_odds"] / len(models)
     rarer = max(split.totals[:2].min(), split.noise[0], 1.0)
     bins = risks.bins_for(rarer * inquiry.mu * math.sqrt(own))
-    edges = [risks.edges_for(own, bins) for own in sketches]
+    edges = [risks.edges_for(found, bins) for found in sketches]
     layouts = {"log_loss": _LOSSES, "brier": _UNIT, "correct": _UNIT, "risk": _UNIT}
     asked: list[dict[str, Counting]] = [
         {"log_odds": Histogram(wanted[model][0], edges[model], 2, BINARY_SHARES["log_odds"])}
@@ -122,14 +123,16 @@ def _binary(inquiry: Inquiry, task: Task) -> list[Scores]:
     for model, found in enumerate(_count_each(inquiry, asked, 1 - RISK_RANGING)):
         curve = risks.Risks(sketches[model], edges[model], found["log_odds"])
         estimates = {
-            "auc": (auc := curve.auc),
+            "auc": curve.auc,
             "log_loss": Distribution(_LOSSES, found["log_loss"]).mean,
             "brier": _mean((0, 1), found["brier"]),
             "accuracy": _mean((0, 1), found["correct"]),
             "mean_risk": _mean((0, 1), found["risk"]),
             "observed_risk": curve.observed,
         }
-        plain = _scores(task, model, estimates, found["correct"], auc.high - auc.low > 0.2)
+        plain = _scores(task, model, estimates, found["correct"], curve.too_few)
+        if curve.tied:
+            plain = replace(plain, notes=(*plain.notes, _TIED))
         scores.append(
             replace(
                 plain, calibration=curve.calibration, roc=curve.roc, correction=curve.correction
@@ -209,7 +212,8 @@ def _regression(inquiry: Inquiry, task: Task) -> list[Scores]:
             "mean_error": Distribution(replace(signed[model], core=core), found["error"]).mean,
             "r2": spread.explained(size),
         }
-        plain = _scores(task, model, estimates, found["size"])
+        lost = not (sketches[0].found and sketches[1 + model].found)
+        plain = _scores(task, model, estimates, found["size"], lost)
         limits = (
             f"An error counts as at most {errors[model].knots[-1]:,.4g}, and for 'r2' an observed "
             f"value is clamped to between {outcome.knots[0]:,.4g} and {outcome.knots[-1]:,.4g}."

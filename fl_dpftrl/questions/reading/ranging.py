@@ -36,6 +36,7 @@ class Sketch:
     bounds: Bounds
     edges: Doubles
     counts: Doubles
+    found: bool = True
 
     def quantiles(self, levels: Any, weights: Any = 1.0) -> Any:
         masses = np.cumsum([0, *(self.counts * weights)])
@@ -60,7 +61,7 @@ def sketch(
     # Where people are few, more bins would each hold fewer than their noise.
     signal = inquiry.population * inquiry.mu * math.sqrt(fraction * _FIRST / len(wanted))
     bins = int(np.clip(signal / 2, 4, _MOST_BINS))
-    found = [Sketch(bounds, np.array(bounds), np.ones(1)) for _, bounds in wanted]
+    found = [Sketch(bounds, np.array(bounds), np.ones(1), False) for _, bounds in wanted]
     answers: list[Answer] = []
     for grid, own, extra in ((_coarse, _FIRST, beside), (_fine, 1 - _FIRST, ())):
         grids = [_distinct(grid(last, bins), last.bounds) for last in found]

@@ -8,7 +8,7 @@ from scipy import optimize, special
 
 from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.questions.estimate import Estimate, Z
-from fl_dpftrl.questions.reading.counts import Counts
+from fl_dpftrl.questions.reading.counts import ENOUGH, Counts
 from fl_dpftrl.questions.reading.ranging import Sketch
 from fl_dpftrl.questions.scores import Band
 
@@ -38,6 +38,19 @@ class Risks:
         self._edges = np.array([-np.inf, *edges, np.inf])
         self._bins = len(edges) + 1
         self._zeros, self._ones = counts.values[:-1].reshape(2, -1)
+        self._shares = np.diff(np.mean(self._cumulative(), axis=0))
+        # Such a bin may hold equal predictions, which hide nothing, or ones too close to split.
+        self._crowded = self._shares > min(2.5 / self._bins, 0.4)
+
+    @property
+    def too_few(self) -> bool:
+        """Whether the rarer outcome has too few people."""
+        rarer = min(self._zeros.sum(), self._ones.sum())
+        return bool(rarer <= ENOUGH * math.sqrt(self._counts.variances[0]) + 1e-6)
+
+    @property
+    def tied(self) -> bool:
+        return bool(self._shares @ self._crowded > 0.5) and not self.too_few
 
     @property
     def observed(self) -> Estimate:
@@ -60,12 +73,11 @@ class Risks:
         # A pair in one bin counts as half above. This is the variance of its true order.
         a, b = zeros.clip(0), ones.clip(0)
         variance += float(np.sum(a * b * (a + b + 1))) / 12 / (n0 * n1) ** 2
-        shares = np.diff(np.mean(self._cumulative(), axis=0))
-        hidden = _hidden(shares, binned)
-        # A crowded bin may hold equal predictions, which hide nothing, or ones too close to split.
-        crowded = shares > min(2.5 / self._bins, 0.4)
+        hidden, crowded = _hidden(self._shares, binned), self._crowded
         likely, possible = hidden[~crowded].sum(), hidden[crowded].sum()
         value, reach = binned + likely, Z * math.sqrt(variance + (likely / 2) ** 2)
+        # Where one bin holds most people, the others say nothing of the order inside it.
+        reach += float((a * b) @ (self._shares > 0.6)) / 2 / (n0 * n1)
         ends = value - reach + min(possible, 0), value + reach + max(possible, 0)
         return Estimate.within(value, *ends)
 
