@@ -49,7 +49,7 @@ def test_the_card_shows_the_numbers_the_plots_and_the_statement_and_users_text_s
 
 
 def test_a_run_without_questions_or_noise_has_a_card_that_says_so():
-    page = Page(model_card(report(noise_multiplier=0), None, []))
+    page = Page(model_card(report(noise_multiplier=0, mechanism="independent"), None, []))
     assert "The run released no scores" in page.text
     assert "NO privacy guarantee" in page.text
     assert "covered by" not in page.text

@@ -148,3 +148,8 @@ def test_bad_columns_are_refused(columns, words):
 def test_damaged_statistics_are_refused(change):
     with pytest.raises(ValueError, match="damaged or too new"):
         Statistics.of_json(facts_of().as_json() | change)
+
+
+def test_a_noisy_share_near_0_never_looks_exact():
+    runs = [facts_of({"x": ["a"] * 2000}, {"x": ["a", "b"]}, 0.1, seed) for seed in range(150)]
+    assert min(own.high - own.low for run in runs for own in run["x"].values()) > 0.004

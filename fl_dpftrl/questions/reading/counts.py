@@ -60,12 +60,20 @@ class Counts:
     def people(self, weights: Doubles) -> Estimate:
         value = float(weights @ self.values)
         reach = Z * math.sqrt(self.covariance(weights, weights))
-        return Estimate.within(value, value - reach, value + reach, (0, math.inf))
+        return Estimate.within(value, value - reach, max(value + reach, reach / 2), (0, math.inf))
 
     def ratio(
         self, above: Doubles, below: Doubles, limits: tuple[float, float] = (0, 1)
     ) -> Estimate:
-        """Of two weighted sums, with Fieller's interval. That is all of `limits` where the noise
+        """Of two weighted sums, whose true ratio lies within `limits`."""
+        found = self.fieller(above, below, limits)
+        # Noise can carry a whole interval past a limit. What is left must not look exact.
+        least = (found.high - found.low) / 4
+        low, high = min(found.low, limits[1] - least), max(found.high, limits[0] + least)
+        return Estimate.within(found.value, low, high, limits)
+
+    def fieller(self, above: Doubles, below: Doubles, limits: tuple[float, float]) -> Estimate:
+        """A ratio with Fieller's interval, not cut to `limits`. It is all of them where the noise
         leaves open whether there is anyone below the line."""
         divisor = float(below @ self.values)
         room = divisor**2 - Z**2 * self.covariance(below, below)
@@ -75,8 +83,7 @@ class Counts:
         rest = above - value * below
         lean = Z**2 * self.covariance(rest, below)
         reach = math.sqrt(lean**2 + room * Z**2 * self.covariance(rest, rest))
-        ends = (value - (lean + reach) / room, value - (lean - reach) / room)
-        return Estimate.within(value, *ends, limits)
+        return Estimate(value, value - (lean + reach) / room, value - (lean - reach) / room)
 
     def share(self, place: int) -> Estimate:
         """Of all the people."""

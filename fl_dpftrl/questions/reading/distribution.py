@@ -40,6 +40,9 @@ class Distribution:
         doubled = np.repeat(layout.knots, 2)
         self._left, self._right = doubled[:-1], doubled[1:]
         self._shares, self._trust, self._people = _smoothed(layout, counts)
+        # Any weights from 0 to 1 keep an interval's other end safe. It takes more of a tail than
+        # the value does, since it may not fill in what it leaves out.
+        self._near = 25 * self._trust / (1 + 24 * self._trust)
         middles = (self._left + self._right) / 2
         self._centre = float(np.clip(middles @ self._shares, *self._bounds))
         self._offsets = middles - self._centre
@@ -48,8 +51,8 @@ class Distribution:
     def mean(self) -> Estimate:
         centre, offsets, (low, high) = self._centre, self._offsets, self._bounds
         limits = low - centre, high - centre
-        least = self._average(offsets * np.where(offsets > 0, self._trust, 1), limits).low
-        most = self._average(offsets * np.where(offsets < 0, self._trust, 1), limits).high
+        least = self._average(offsets * np.where(offsets > 0, self._near, 1), limits).low
+        most = self._average(offsets * np.where(offsets < 0, self._near, 1), limits).high
         return Estimate.within(centre, centre + least, centre + most, self._bounds)
 
     @property
@@ -79,10 +82,10 @@ class Distribution:
         if self._people == 0:
             return Estimate(largest, 0.0, largest)
         squares, limits = self._squares(about), (0, largest**2)
-        least = self._average(squares * self._trust, limits).low - excess
+        least = self._average(squares * self._near, limits).low - excess
         most = self._average(squares, limits).high
         value = _positive(float(squares @ self._shares), self._square(about, self._trust)[1])
-        return Estimate.within(value**0.5, max(least, 0) ** 0.5, most**0.5, (0, largest))
+        return Estimate.within(value**0.5, max(least, 0) ** 0.5, max(most, 0) ** 0.5, (0, largest))
 
     def _squares(self, about: float) -> Doubles:
         return np.asarray((self._left - about) * (self._right - about))
@@ -95,7 +98,7 @@ class Distribution:
         return value, math.sqrt(counts.covariance(rest, rest)) / (self._people or 1)
 
     def _average(self, weights: Doubles, limits: tuple[float, float]) -> Estimate:
-        return self._counts.ratio(np.append(weights, 0.0), self._counts.present, limits)
+        return self._counts.fieller(np.append(weights, 0.0), self._counts.present, limits)
 
 
 def _smoothed(layout: Layout, counts: Counts) -> tuple[Doubles, Doubles, float]:
