@@ -53,6 +53,12 @@ def plan(
             help="The model's trained parameters, to weigh the noise and show the memory."
         ),
     ] = None,
+    statistics: Annotated[
+        float, typer.Option(help="About the share of the budget that describe may spend.")
+    ] = 0.0,
+    holdout: Annotated[
+        float, typer.Option(help="The share of the population that never trains, for score.")
+    ] = 0.0,
     save: Annotated[Path | None, typer.Option(help="Write the chosen plan to this file.")] = None,
     as_json: Json = False,
     **options: Any,
@@ -60,6 +66,7 @@ def plan(
     """Compare the mechanisms for a run, and print the privacy statement of the chosen one."""
     from fl_dpftrl import make_plan
     from fl_dpftrl.mechanisms import MECHANISMS
+    from fl_dpftrl.questions.forecast import forecast
 
     sizes = plan_sizing.parse_sizes(population or [], cohort or [], online_share)
     if save is not None and len(sizes) > 1:
@@ -68,6 +75,7 @@ def plan(
         epsilon = _DEFAULT_EPSILON
     shared = plan_arguments(options)
     shared |= {"rounds": rounds, "epsilon": epsilon, "delta": delta}
+    shared |= {"statistics": statistics, "holdout": holdout}
     if sizes:
         shared |= {"population": sizes[0].online, "cohort": sizes[0].cohort}
     mechanism = options["mechanism"]
@@ -107,10 +115,17 @@ def plan(
     rows = [_row(name, each, parameters) for name, each in plans.items()]
     sized, missing, warnings = plan_sizing.compare(chosen, sizes, parameters, make_for)
     unavailable |= missing
+    foreseen = forecast(
+        statistics_mu=chosen._statistics_mu,
+        scores_mu=chosen._scores_mu,
+        population=chosen.population or 0,
+        holdout=chosen.holdout,
+        unit=chosen.unit,
+    )
 
     if as_json:
         tables = {"mechanisms": rows, "sizing": sized, "unavailable": unavailable}
-        print_json({**chosen.statement(), **tables, "warnings": warnings})
+        print_json({**chosen.statement(), **tables, "warnings": warnings, "forecast": foreseen})
         return
     _print_rows(rows, chosen.mechanism)
     if options["window"] or options["momentum"] or options["learning_rates"]:
@@ -122,6 +137,8 @@ def plan(
         print_text(f"Not listed: {name}. {reason}")
     for warning in warnings:
         print_text(f"Warning: {warning}")
+    for subject, text in foreseen.items():
+        print_text(f"{subject}: {text}.")
     print(f"\n{chosen}")
 
 

@@ -15,9 +15,7 @@ TRUSTED_SERVER = {
 """Whom a plan trusts, unless a strategy's collector says otherwise."""
 
 
-def format_statement(statement: Mapping[str, Any]) -> str:
-    """The text of a `Plan.statement()`. Privacy figures are rounded up."""
-    s = statement
+def format_guarantee(s: Mapping[str, Any]) -> str:
     guarantee = f"ε = {format_up(s['epsilon'])} at δ = {s['delta']!r}"
     if s["epsilon"] is None:
         guarantee += ": there is NO privacy guarantee"
@@ -28,9 +26,15 @@ def format_statement(statement: Mapping[str, Any]) -> str:
         guarantee += (
             f" (Gaussian DP with μ = {format_up(s['mu'])}, zCDP with ρ = {format_up(s['rho'])})"
         )
+    return guarantee
+
+
+def format_statement(statement: Mapping[str, Any]) -> str:
+    """The text of a `Plan.statement()`. Privacy figures are rounded up."""
+    s = statement
     kind = "exact" if s["sensitivity_is_exact"] else "an upper bound: the true ε may be lower"
     rows = {
-        "Guarantee": guarantee,
+        "Guarantee": format_guarantee(s),
         "Unit": s["unit"],
         "Adjacency": s["adjacency"],
         "Rounds": f"{s['rounds']:,}",
@@ -40,6 +44,17 @@ def format_statement(statement: Mapping[str, Any]) -> str:
         "Error": f"rmse {s['rmse']:.4g} and at most {s['max_error']:.4g} in the running sums, "
         "in clipping norms",
     }
+    if s.get("statistics"):
+        rows["Statistics"] = (
+            f"of everyone, with Gaussian noise at μ = {format_up(s['statistics_mu'])} for all "
+            "calls of describe together. This ε includes them"
+        )
+    if s.get("holdout"):
+        rows["Scores"] = (
+            f"a keyed hash holds {100 * s['holdout']:g}% out for the whole run. They never train, "
+            f"and no others are scored, at μ = {format_up(s['scores_mu'])} for all calls of score "
+            "together. This ε holds for both kinds"
+        )
     lines = ["Privacy statement"]
     lines += [_hang(f"  {label:<15}", text) for label, text in rows.items()]
     for title, key in (("Assumed", "assumptions"), ("Not covered", "not_covered")):

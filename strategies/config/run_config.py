@@ -32,6 +32,8 @@ _PLAN_KEYS: dict[str, type] = {
     "restart-every": int,
     "max-buffers": int,
     "plan-momentum": float,
+    "statistics": float,
+    "holdout": float,
 }
 _STRATEGY_KEYS: dict[str, type] = {
     "clipping-norm": float,
@@ -53,6 +55,7 @@ _STRATEGY_KEYS: dict[str, type] = {
     "arrayrecord-key": str,
     "configrecord-key": str,
     "state-dir": str,
+    "consortium": str,
     "noise-seed": int,
     "full-cohort-timeout": float,
     "min-usable-replies": int,
