@@ -344,7 +344,7 @@ def run() -> Iterator[Row]:
         yield from coverage(f"{name}, {task}, 1,500 people", trials)
         if (name, task) == ("flchain", "binary"):
             error = trials["", "auc"].error
-            work = "error of the AUC, 28% outcome"
+            work = f"error of the AUC, {trials['', 'observed_risk'].exact:.0%} outcome"
             yield Row(work, f"{error:.4f}", target="≤ 0.02", met=error <= 0.02)
     yield from coverage("flchain, 300 nodes", nodes_scored_often(REPEATS))
     for texts in (0, 50):
