@@ -11,12 +11,13 @@ from fl_dpftrl.parts.cells import MOST_CATEGORIES
 from fl_dpftrl.parts.counts import Histogram
 from fl_dpftrl.parts.moments import Moments
 from fl_dpftrl.parts.source import MOST_MODELS, SMALLEST_PROBABILITY, TASKS, Source
-from fl_dpftrl.questions import risks
 from fl_dpftrl.questions.asking import Inquiry
 from fl_dpftrl.questions.describing import MOST_COLUMNS, RANGING
 from fl_dpftrl.questions.estimate import Estimate, listed
-from fl_dpftrl.questions.ranging import Bounds, Sketch, sketch
-from fl_dpftrl.questions.reading import CERTAIN, Counting, Counts, Distribution, Layout, ask, count
+from fl_dpftrl.questions.reading import risks
+from fl_dpftrl.questions.reading.counts import CERTAIN, Counting, Counts, ask, count
+from fl_dpftrl.questions.reading.distribution import Distribution, Layout
+from fl_dpftrl.questions.reading.ranging import Bounds, Sketch, sketch
 from fl_dpftrl.questions.scores import Scores, compared
 from fl_dpftrl.questions.statistics import LARGEST_BOUND, checked_bounds
 
@@ -30,6 +31,7 @@ _CLASSES_FOUND = 100
 _TOO_FEW = (
     "Too few {}: the noise is large, so the intervals are wide. Hold more out, or score {} at once."
 )
+_TIED = "Many risks are equal or nearly so. Their unknown order widens the AUC's interval."
 _USABLE = {
     "binary": "a probability from 0 to 1, and an observed 0 or 1",
     "classes": "a probability for each class, and an observed class that is counted from 0",
@@ -107,7 +109,7 @@ def _binary(inquiry: Inquiry, task: Task) -> list[Scores]:
     own = (1 - RISK_RANGING) * BINARY_SHARES["log_odds"] / len(models)
     rarer = max(split.totals[:2].min(), split.noise[0], 1.0)
     bins = risks.bins_for(rarer * inquiry.mu * math.sqrt(own))
-    edges = [risks.edges_for(own, bins) for own in sketches]
+    edges = [risks.edges_for(found, bins) for found in sketches]
     layouts = {"log_loss": _LOSSES, "brier": _UNIT, "correct": _UNIT, "risk": _UNIT}
     asked: list[dict[str, Counting]] = [
         {"log_odds": Histogram(wanted[model][0], edges[model], 2, BINARY_SHARES["log_odds"])}
@@ -121,14 +123,16 @@ def _binary(inquiry: Inquiry, task: Task) -> list[Scores]:
     for model, found in enumerate(_count_each(inquiry, asked, 1 - RISK_RANGING)):
         curve = risks.Risks(sketches[model], edges[model], found["log_odds"])
         estimates = {
-            "auc": (auc := curve.auc),
+            "auc": curve.auc,
             "log_loss": Distribution(_LOSSES, found["log_loss"]).mean,
             "brier": _mean((0, 1), found["brier"]),
             "accuracy": _mean((0, 1), found["correct"]),
             "mean_risk": _mean((0, 1), found["risk"]),
             "observed_risk": curve.observed,
         }
-        plain = _scores(task, model, estimates, found["correct"], auc.high - auc.low > 0.2)
+        plain = _scores(task, model, estimates, found["correct"], curve.too_few)
+        if curve.tied:
+            plain = replace(plain, notes=(*plain.notes, _TIED))
         scores.append(
             replace(
                 plain, calibration=curve.calibration, roc=curve.roc, correction=curve.correction
@@ -198,7 +202,7 @@ def _regression(inquiry: Inquiry, task: Task) -> list[Scores]:
         error = Moments(replace(source, name="error"), both.knots, 0.3)
         asked.append({"size": Moments(source, unsigned.knots), "error": error})
     first, *rest = _count_each(inquiry, asked, 1 - RANGING)
-    spread, scores = Distribution(outcome, first["observed"]).std, []
+    spread, scores = Distribution(outcome, first["observed"]), []
     for model, found in enumerate(rest):
         size = Distribution(errors[model], found["size"])
         core = len(errors[model].knots) - 2
@@ -206,9 +210,10 @@ def _regression(inquiry: Inquiry, task: Task) -> list[Scores]:
             "rmse": size.root_mean_square,
             "mae": size.mean,
             "mean_error": Distribution(replace(signed[model], core=core), found["error"]).mean,
-            "r2": _explained(size.root_mean_square, spread),
+            "r2": spread.explained(size),
         }
-        plain = _scores(task, model, estimates, found["size"])
+        lost = not (sketches[0].found and sketches[1 + model].found)
+        plain = _scores(task, model, estimates, found["size"], lost)
         limits = (
             f"An error counts as at most {errors[model].knots[-1]:,.4g}, and for 'r2' an observed "
             f"value is clamped to between {outcome.knots[0]:,.4g} and {outcome.knots[-1]:,.4g}."
@@ -221,19 +226,8 @@ def _regression(inquiry: Inquiry, task: Task) -> list[Scores]:
 def _narrowed(found: Sketch) -> Sketch:
     """With bounds of its own, some way past where people were found."""
     (low, high), median = found.bounds, found.quantiles(0.5)
-    start, end = median + 4 * (found.edges[[0, -1]] - median)
+    start, end = median + 3 * (found.edges[[0, -1]] - median)
     return replace(found, bounds=(0.0 if low == 0 else max(start, low), min(end, high)))
-
-
-def _explained(rmse: Estimate, spread: Estimate) -> Estimate:
-    """R² = 1 − (rmse / spread)², from the difference of the two logarithms."""
-    tiny = 1e-6 * max(rmse.value, spread.value, 1e-100)
-    one, other = (
-        Estimate(*(math.log(max(x, tiny)) for x in (own.value, own.low, own.high)))
-        for own in (rmse, spread)
-    )
-    gap = one.minus(other)
-    return Estimate(*(1 - math.exp(2 * x) for x in (gap.value, gap.high, gap.low)))
 
 
 def _count_each(
@@ -257,7 +251,7 @@ def _scores(
         whom = "people, or too few with one outcome" if task.kind == "binary" else "people"
         notes.append(_TOO_FEW.format(whom, "fewer models"))
     left_out = counts.share(-1)
-    if left_out.value > CERTAIN / 2 * (left_out.value - left_out.low) + 1e-9 and left_out.low > 0:
+    if left_out.low > left_out.value / 2 + 1e-9:  # About four standard deviations.
         notes.append(f"{left_out:.0%} were left out. A row needs {_USABLE[task.kind]}.")
     people = counts.people(counts.present)
     return Scores(task.names[model], task.kind, people, estimates, tuple(notes))

@@ -16,13 +16,16 @@ from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.parts.counts import Histogram
 from fl_dpftrl.parts.source import Source
 from fl_dpftrl.questions.asking import Answer, Inquiry
-from fl_dpftrl.questions.reading import CERTAIN, Counting, Layout, ask
+from fl_dpftrl.questions.reading.counts import CERTAIN, Counting, ask
+from fl_dpftrl.questions.reading.distribution import Layout
 
 Bounds = tuple[float, float]
 _FIRST = 0.4  # The first question's part of the two.
 _MOST_BINS = 16
 _MOST_PIECES = 5  # In each tail.
-_PENALTY = 1.4  # A bin lengthens a run if it holds more than this many standard deviations.
+_PENALTY = 1.2  # A bin lengthens a run if it holds more than this many standard deviations.
+_WIDENING = 2.2  # The same for a bin that is wider than its neighbour, where a mistake costs more.
+_LIKELY = 4.0  # A run is taken for people if it holds this many.
 _GROWTH = 2.0  # How much farther out each knot of a tail is than the last.
 
 
@@ -33,6 +36,7 @@ class Sketch:
     bounds: Bounds
     edges: Doubles
     counts: Doubles
+    found: bool = True
 
     def quantiles(self, levels: Any, weights: Any = 1.0) -> Any:
         masses = np.cumsum([0, *(self.counts * weights)])
@@ -57,7 +61,7 @@ def sketch(
     # Where people are few, more bins would each hold fewer than their noise.
     signal = inquiry.population * inquiry.mu * math.sqrt(fraction * _FIRST / len(wanted))
     bins = int(np.clip(signal / 2, 4, _MOST_BINS))
-    found = [Sketch(bounds, np.array(bounds), np.ones(1)) for _, bounds in wanted]
+    found = [Sketch(bounds, np.array(bounds), np.ones(1), False) for _, bounds in wanted]
     answers: list[Answer] = []
     for grid, own, extra in ((_coarse, _FIRST, beside), (_fine, 1 - _FIRST, ())):
         grids = [_distinct(grid(last, bins), last.bounds) for last in found]
@@ -99,10 +103,12 @@ def _distinct(edges: Doubles, bounds: Bounds) -> Doubles:
 def _occupied(last: Sketch, edges: Doubles, answer: Answer) -> Sketch:
     """The run of bins that stands out most from the noise, and any bin that is beyond doubt."""
     counts, noise = answer.totals[:-1], max(float(answer.noise[0]), 1e-6)
-    gains = np.cumsum([0, *(counts / noise - _PENALTY)])
+    widths = np.pad(np.diff(edges), 1, "edge")
+    widens = widths[1:-1] > 1.4 * np.minimum(widths[:-2], widths[2:])
+    gains = np.cumsum([0, *(counts / noise - np.where(widens, _WIDENING, _PENALTY))])
     end = int(np.argmax(gains - np.minimum.accumulate(gains)))
     start = int(np.argmin(gains[: end + 1]))
-    if counts[start:end].sum() <= CERTAIN * noise * math.sqrt(end - start):
+    if counts[start:end].sum() <= _LIKELY * noise * math.sqrt(end - start):
         return last
     certain = np.flatnonzero(counts > CERTAIN * noise)
     start, end = min([start, *certain]), max([end, *(certain + 1)])
