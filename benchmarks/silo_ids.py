@@ -16,7 +16,8 @@ KEY = bytes(32)
 
 def choose(ids: Any, probability: float) -> None:
     request = Request(1, 1.0, 10, probability, KEY, 2.0, 1e-5, 1, ("w",), 1, KEY)
-    table = choosing.Table.of(ids, request.groups > 1)
+    choosing.check_ids(ids, request)
+    table = choosing.Table.of(ids, request)
     list(choosing.rows_of(table, *choosing.draw(table, request, KEY), 64, KEY))
 
 

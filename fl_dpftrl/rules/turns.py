@@ -6,6 +6,7 @@ It is all that a silo knows of a plan: `dataclasses.asdict` gives two numbers fo
 import zlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 
 from fl_dpftrl import checks
 from fl_dpftrl.aggregation.randomness import derive, keystream
+
+Name: TypeAlias = bytes | int
+"""A node's public key or number, or what `ids.name_of` made of a person's id."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,7 @@ class Turns:
         checks.whole("groups", self.groups, at_most=2**62)
         checks.real("probability", self.probability, above=0, at_most=1)
 
-    def members(
-        self, server_round: int, ids: Iterable[str | int | bytes], group_key: bytes
-    ) -> NDArray[np.intp]:
+    def members(self, server_round: int, ids: Iterable[Name], group_key: bytes) -> NDArray[np.intp]:
         """The places of the ids whose group has this round. An id may occur many times.
 
         A group depends on the id and the key alone: it is AES of the id's CRC-32, which is several
@@ -53,19 +55,15 @@ class Holdout:
     share: float
     key: bytes
 
-    def holds(self, ids: Collection[str | int | bytes]) -> NDArray[np.bool_]:
+    def holds(self, ids: Collection[Name]) -> NDArray[np.bool_]:
         if not self.share:
             return np.zeros(len(ids), bool)
         return _hashes(ids, derive(self.key, "holdout")) >> 11 < int(self.share * 2**53)
 
 
-def spelled(ids: Iterable[str | int | bytes]) -> list[bytes]:
-    """17, "17" and b"17" are one unit."""
-    return [x if isinstance(x, bytes) else str(x).encode("utf-8", "surrogatepass") for x in ids]
-
-
-def _hashes(ids: Iterable[str | int | bytes], key: bytes) -> NDArray[np.uint64]:
-    checksums = np.fromiter(map(zlib.crc32, spelled(ids)), "<u8")
+def _hashes(ids: Iterable[Name], key: bytes) -> NDArray[np.uint64]:
+    names = [x if isinstance(x, bytes) else str(x).encode() for x in ids]
+    checksums = np.fromiter(map(zlib.crc32, names), "<u8")
     blocks = np.column_stack([checksums, np.zeros_like(checksums)])
     stream = Cipher(algorithms.AES256(key), modes.ECB()).encryptor().update(blocks.tobytes())
     return np.frombuffer(stream, "<u8")[::2]

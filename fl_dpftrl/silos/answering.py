@@ -43,10 +43,11 @@ def answer(
     message : Message
         What the ClientApp's train, query or evaluate function was given.
     ids : list, array or Series
-        One permanent string or integer for each row, never the row's position. Rows with equal ids
-        are one person, whose gradient is their mean. A row without such an id is left out, and so
-        is an integer of 2**53 or more. Read ids as strings, in pandas with `dtype=str`. A `range`
-        or a `RangeIndex` is refused if the plan has several groups or a holdout.
+        One permanent id for each row, never the row's position: text, a whole number, a UUID or
+        bytes. Rows with one id are one person, whose gradient is their mean. 7, 7.0, "007" and
+        "7 " are one id. A row is left out if its id is missing or blank, or a float of 2**53 or
+        more, so read ids as text, in pandas with `dtype=str`. float32 and float16 are refused, and
+        so is a `range` or a `RangeIndex` if the plan has several groups or a holdout.
     gradients : adapter or function
         From `fl_dpftrl.frameworks`, or a function `(arrays, rows)`. That takes a dict of NumPy
         arrays and an array of row numbers, and returns a dict with the same keys and one leading

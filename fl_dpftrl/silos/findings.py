@@ -18,8 +18,8 @@ from fl_dpftrl.silos.sources import Adapter, Arrays, Gradients, Source, source_o
 from fl_dpftrl.silos.summing import GradientSum
 
 _NO_ID = (
-    "rows have no string or integer as their id, and are left out. An integer must be below 2**53, "
-    "so read ids as strings, in pandas with dtype=str"
+    "rows have no id, and are left out. An id is text, a whole number, a UUID or bytes, and is "
+    "neither blank nor a rounded float. Read ids as text, in pandas with dtype=str"
 )
 _SLOW = "gradients failed for many rows at once, and worked for fewer. That is correct, but slow."
 _MIXES = (
@@ -57,7 +57,7 @@ def rehearse(
     request: Request, arrays: Arrays, ids: Collection[Any], gradients: Gradients
 ) -> Rehearsal:
     """Try one row each of a few people, whatever their group, and drop the sum."""
-    table, total = Table.of(ids, request.grouped), GradientSum(request, arrays)
+    table, total = Table.of(ids, request), GradientSum(request, arrays)
     count = len(table.people)
     rows = table.people[sample(new_key(None), count, min(count, _REHEARSED_PEOPLE))]
     tags = (keystream(new_key(None), len(rows)) >> 2).astype(np.int64)

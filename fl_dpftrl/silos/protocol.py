@@ -50,6 +50,7 @@ class Request:
     of the flat sum. `expected_units` is the plan's cohort over the number of silos, and `reply_key`
     is the public key to seal the reply to. A rehearsal asks for a `Rehearsal` in place of the sum.
     `vector` holds the parts as JSON. `run`, `asker` and `seeded` are for a silo's own budget.
+    `first_spellings` marks a run that version 0.1 began, whose ids stay in the groups they had.
     """
 
     server_round: int
@@ -72,6 +73,7 @@ class Request:
     run: str = ""
     asker: str = ""
     seeded: bool = False
+    first_spellings: bool = False
 
     def __post_init__(self) -> None:
         checks.whole("server_round", self.server_round)

@@ -89,7 +89,7 @@ class Records:
         request = task.request
         if getattr(self, needed := _NEEDS[request.kind]) is None:
             raise ValueError(f"This message needs answer(message, ids=..., {needed}=...).")
-        choosing.check_ids(self.ids, request.grouped)
+        choosing.check_ids(self.ids, request)
         if request.kind == "statistics":
             self._columns(task)
 
@@ -105,7 +105,7 @@ class Records:
         """The clipped gradients' sum, if it is a round, and then the parts' totals."""
         request = task.request
         label = request.server_round if request.kind == "round" else request.vector
-        key, table = new_key(self.seed, "silo", label), choosing.Table.of(self.ids, request.grouped)
+        key, table = new_key(self.seed, "silo", label), choosing.Table.of(self.ids, request)
         if request.kind == "round":
             return self._gradients(task, table, key)
         total = np.zeros(task.vector.size)

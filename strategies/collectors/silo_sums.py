@@ -58,6 +58,7 @@ class SiloSums:
             run=state.notes["run"],
             asker=socket.gethostname(),
             seeded=state.arguments["seed is set"],
+            first_spellings=state.notes.get("first_spellings", False),
         )
         size = 0 if question else state.layout.size
         return SealedSums(request, opener, size, vector, config, cohort.node_ids)

@@ -15,6 +15,12 @@ from fl_dpftrl.strategies.run.settings import Settings
 from fl_dpftrl.strategies.run.state import Released, TrainingState, history_of
 from fl_dpftrl.strategies.storage.commit import Commit, Document
 
+_TWO_SPELLINGS = (
+    "A person whose id has several spellings, such as 'p7' and 'p7 ', or '7' and '007'. Version 0.1 "
+    "began this run and took each for a person. Each keeps its group, so ε holds for each spelling "
+    "by itself."
+)
+
 
 def encode(
     state: TrainingState, stored: Collection[str]
@@ -105,9 +111,10 @@ def decode_released(commit: Commit) -> Released:
         remarks["not_covered"] += (older,)
     # Before format 3 a run had no id, and held nobody out.
     notes = {"run": derive(commit.header["cohort_key"].encode(), "run").hex()[:32], "holdout": ""}
-    return Released(
-        commit.plan(), commit.header["round"], remarks, commit.header.get("notes", notes)
-    )
+    plan, kept = commit.plan(), commit.header.get("notes", notes | {"first_spellings": True})
+    if plan.unit == "record" and "notes" not in commit.header:
+        remarks["not_covered"] += (_TWO_SPELLINGS,)
+    return Released(plan, commit.header["round"], remarks, kept)
 
 
 def decode_model(commit: Commit) -> dict[str, Array]:

@@ -25,22 +25,19 @@ def groups_of(ids, key=KEY, groups=7):
 
 
 def test_a_group_depends_on_nobody_else():
-    ids = [*range(50), "a patient", b"\x00key", "x" * 10_000, "\ud800", "", 2**70, -1]
+    ids = [*range(50), b"a patient", b"\x00key", b"x" * 10_000, b"", 2**70, -1]
     together = groups_of(ids)
     assert [groups_of([one])[0] for one in ids] == together.tolist()
     assert groups_of(ids[::-1]).tolist() == together[::-1].tolist()
 
 
-def test_an_id_has_one_group_however_it_is_spelled():
-    numbers = np.arange(100)
-    spellings = [list(numbers), numbers.astype(np.uint8), numbers.astype(str), numbers.astype("S")]
-    for ids in spellings:
-        assert groups_of(ids).tolist() == groups_of(range(100)).tolist()
+def test_a_number_has_the_group_of_its_digits():
+    assert groups_of([b"%d" % x for x in range(100)]).tolist() == groups_of(range(100)).tolist()
 
 
 def test_groups_do_not_change_between_versions():
     # A silo may be upgraded during a run. These were computed with gzip's CRC and `openssl enc`.
-    assert groups_of([17, "patient-1", b"\x01\x02"], groups=1000).tolist() == [417, 436, 977]
+    assert groups_of([17, b"patient-1", b"\x01\x02"], groups=1000).tolist() == [417, 436, 977]
 
 
 def test_groups_are_even_and_another_key_makes_unrelated_ones():

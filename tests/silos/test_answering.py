@@ -130,14 +130,14 @@ def test_a_rehearsal_takes_rounding_by_place_and_shape_for_no_fault():
 
 def test_a_rehearsal_finds_ids_that_are_none():
     stored = Stored(VALUES)
-    (error,) = rehearsal_of(stored.arrays, VALUES[:, 0], stored).errors
+    (error,) = rehearsal_of(stored.arrays, [None] * len(VALUES), stored).errors
     assert "no row with a string or integer" in error
 
 
 def test_a_rehearsal_fails_if_most_rows_have_no_id():
     stored = Stored(VALUES)
-    (error,) = rehearsal_of(stored.arrays, [1, 2, *range(2**60, 2**60 + 18)], stored).errors
-    assert error.startswith("Most rows have no string or integer")
+    (error,) = rehearsal_of(stored.arrays, [1, 2, *[""] * 18], stored).errors
+    assert error.startswith("Most rows have no id")
 
 
 def test_a_rehearsal_warns_of_an_adapter_that_remembers_rows():

@@ -1,14 +1,21 @@
 import enum
+import io
 import random
+import uuid
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy import stats
 
-from tests.silos.asking import Stored, drawn, rehearsal_of
+from fl_dpftrl.silos.choosing import Table, check_ids, draw
+from tests.silos.asking import Stored, drawn, rehearsal_of, request_of
 
 IDS = list(range(1000, 1400))
+HASHES = np.random.default_rng(0).integers(-(2**63), 2**63, 400).tolist()
+HOLDOUT = {"holdout": 0.3, "holdout_key": bytes(32)}
 
 
 def people(ids, **options):
@@ -65,36 +72,132 @@ def test_a_group_survives_reordering_and_newcomers():
         pd.Series(IDS, dtype="category"),
         pd.Series([*IDS, None]),
         pd.Series([*IDS, None], dtype="Int64"),
+        [Decimal(x) for x in IDS],
+        [f" {x:08}.0 " for x in IDS],
+        pa.chunked_array([IDS[:9], [*IDS[9:], None]]),
+        pa.array(map(str, IDS)).dictionary_encode(),
+        list(pa.array(IDS)),
     ],
 )
-def test_the_spelling_of_an_id_does_not_change_its_group(spelled):
+def test_the_spelling_of_an_id_changes_neither_its_group_nor_whether_it_is_held_out(spelled):
     assert drawn(spelled, groups=4) == drawn(IDS, groups=4)
+    assert drawn(spelled, **HOLDOUT) == drawn(IDS, **HOLDOUT)
+    scores = request_of((), kind="scores", **HOLDOUT)
+    held, _ = draw(Table.of(spelled, scores), scores, bytes(32))
+    assert sorted([*held, *drawn(IDS, **HOLDOUT)]) == list(range(400))
 
 
 def test_every_spelling_of_an_id_is_one_person():
-    ids = [17, np.int64(17), "17", b"17", 17.0, np.str_("17"), enum.IntEnum("Id", {"A": 17}).A]
+    ids = [17, np.int64(17), "17 ", b"17", 17.0, np.str_("17.0"), enum.IntEnum("Id", {"A": 17}).A]
     assert Stored(np.full((7, 1), 5.0)).sum(ids, clipping_norm=1.0) == pytest.approx([1], rel=1e-3)
 
 
-@pytest.mark.parametrize("odd", [None, np.nan, 1.5, True, pd.NA, (1,), [1], "huge"])
+@pytest.mark.parametrize("odd", [None, "", np.nan, 1.5, 1e300, True, pd.NA, (1,), [1], "huge"])
 def test_a_row_without_an_id_is_left_out_and_the_others_stand(odd, caplog):
     assert drawn([1, 10**5000 if odd is not pd.NA and odd == "huge" else odd, 2]) == [0, 2]
-    assert "1 of 3 rows have no string or integer" in caplog.text
+    assert "1 of 3 rows have no id" in caplog.text
 
 
-@pytest.mark.parametrize("first", [1000, 2**53 - 200, -(2**53) - 200, 2**62])
-def test_a_blank_id_that_makes_the_column_floats_changes_no_one_else(first):
-    ids = list(range(first, first + 400))
-    assert drawn(pd.Series([*ids, None]), groups=2) == drawn(pd.Series(ids), groups=2)
+@pytest.mark.parametrize("odd", ["", "x9", "1.5", "1e300", str(2**63), str(2**70)])
+@pytest.mark.parametrize("form", ["{}", "{:08}", " {}", "{}.0", "+{}", "9007199254{}0"])
+def test_a_record_that_changes_the_type_of_the_column_changes_no_one_else(form, odd):
+    def drawn_among(cells):
+        ids = pd.read_csv(io.StringIO("id,x\n" + "".join(f"{x},1\n" for x in cells)))["id"]
+        return {row for row in drawn(ids, groups=2, **HOLDOUT) if row < 400}
+
+    cells = [form.format(x) for x in IDS]
+    assert drawn_among([*cells, odd]) == drawn_among(cells) != set()
 
 
-def test_long_numbers_are_ids_only_as_strings_and_the_log_says_so(caplog):
-    assert drawn([2**53 - 1, 2**53, str(2**53 + 1)]) == [0, 2]
-    assert "dtype=str" in caplog.text
+@pytest.mark.parametrize("numbers", [HASHES, list(range(2**62, 2**62 + 400))])
+def test_long_numbers_are_ids_in_every_type_that_keeps_their_digits(numbers):
+    expected = drawn(list(map(str, numbers)), groups=2)
+    assert len(drawn(np.array(numbers))) == 400
+    for ids in (
+        np.array(numbers),
+        [*numbers, None],
+        pd.Series([*numbers, None], dtype="Int64"),
+        pd.Series([*numbers, None], dtype="int64[pyarrow]"),
+        pa.array([*numbers, None]),
+    ):
+        assert drawn(ids, groups=2) == expected
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        pd.Series([*HASHES, None]),
+        pd.Series([*range(2**62, 2**62 + 400), None]),
+        pd.Series([*HASHES, None]).astype(str),
+        list(np.array(IDS, np.float32)),
+        ["1.23457E+15"] * 400,
+    ],
+)
+def test_rounded_ids_are_refused_to_a_trusted_server_and_only_logged_in_a_consortium(ids, caplog):
+    with pytest.raises(ValueError, match=r"Most ids are floats .* dtype=str"):
+        drawn(ids)
+    caplog.clear()
+    check_ids(ids, of_a_consortium := request_of(reply_key=b""))
+    assert [record.levelname for record in caplog.records] == ["ERROR"]
+    assert "rows are left out" in caplog.text
+    # A few hashes happen to be small. Nobody else is taken, so nobody is merged.
+    table = Table.of(ids, of_a_consortium)
+    assert len(table.people) == len(ids) - table.rows_without_id < 3
+
+
+def test_one_persons_rounded_id_stops_nobody_however_many_rows_it_has(caplog):
+    assert drawn(np.array([7.0, *[2.0**60] * 100])) == [0]
+    assert "100 rows are left out" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        np.ones(2, np.float16),
+        np.ones(2, ">f4"),
+        pd.Series([1, 2], dtype="float32"),
+        pd.Series([1, 2], dtype="Float32"),
+        pd.Series([1, 2], dtype="float32[pyarrow]"),
+        pd.Series([1, 2], dtype="float32").astype("category"),
+        pa.chunked_array([[1, 2]], pa.float32()),
+        pa.array([1, 2], pa.float32()).dictionary_encode(),
+        pa.array(np.ones(2, np.float16)),
+    ],
+)
+def test_short_floats_are_refused_whatever_they_hold(ids):
+    for part in (ids, ids[:0]):
+        with pytest.raises(ValueError, match=r"ids has the type [Ff]loat(16|32)"):
+            check_ids(part, request_of(reply_key=b""))
+
+
+def test_a_uuid_has_one_group_in_every_type():
+    ids = [uuid.UUID(int=x % 2**64 * (2**64 + 1)) for x in HASHES]
+    data = [x.bytes for x in ids]
+    for other in (
+        [str(x).upper() for x in ids],
+        [*map(memoryview, data)],
+        pa.array(data, pa.uuid()),
+    ):
+        assert drawn(other, groups=4) == drawn(ids, groups=4) != []
+
+
+def test_text_that_arrow_cannot_decode_costs_only_its_row():
+    ids = pa.array([b"a", b"\xff", b"b"]).view(pa.string())
+    assert drawn(ids) == drawn(pd.Series(pd.arrays.ArrowExtensionArray(ids))) == [0, 2]
 
 
 def test_any_text_or_bytes_is_an_id():
-    assert drawn(["", "\ud800", b"\xff\xfe", "é" * 10**6, "a", "a\0"]) == list(range(6))
+    assert drawn(["\ud800", b"\xff\xfe", "é" * 10**6, "a", "a\nb"]) == list(range(5))
+
+
+def test_in_a_run_of_version_0_1_spellings_count_once_where_they_share_a_round(caplog):
+    ids = [f"p{x}{gap}" for x in range(100) for gap in ("", " ")]
+    stored = Stored(np.ones((200, 1)))
+    assert stored.sum(ids, first_spellings=True).tolist() == [100]
+    (total,) = stored.sum(ids, first_spellings=True, groups=2)
+    present = {row // 2 for row in stored.asked}
+    assert total == len(present) < len(stored.asked)
+    assert f" {2 * len(present) - len(stored.asked)} people of this round also" in caplog.text
 
 
 @pytest.mark.parametrize("ids", ["patient", {1, 2}, np.zeros((2, 1), int), iter([1, 2]), 2])

@@ -10,7 +10,12 @@ from numpy.typing import NDArray
 from fl_dpftrl.simulations.data.labelled import LabelledRows
 from fl_dpftrl.simulations.data.source import DataSource
 from fl_dpftrl.simulations.data.tables.arrays import as_numbers
-from fl_dpftrl.simulations.data.tables.categories import Codes, read_classes, read_owners
+from fl_dpftrl.simulations.data.tables.categories import (
+    Codes,
+    read_classes,
+    read_owners,
+    with_users,
+)
 from fl_dpftrl.simulations.data.tables.features import Blocks, features_of
 from fl_dpftrl.simulations.data.tables.kinds import parse_columns
 from fl_dpftrl.simulations.data.tables.table import (
@@ -42,6 +47,7 @@ def labelled_rows(table: RawTable, source: DataSource) -> LabelledRows:
     if not (names := [name for name in table.columns if name not in unused]):
         raise ValueError(f"{table.name} has no column left to use as a feature.")
 
+    table = with_users(table, user) if user else table
     regression = source.task == "regression"
     absent = MISSING if regression else NO_LABEL if source.drop_unlabelled else ("",)
     unlabelled = among(table.text(label), ("",) if label in text else absent)

@@ -1,5 +1,6 @@
 import io
 import os
+import uuid
 from decimal import Decimal
 
 import numpy as np
@@ -138,15 +139,45 @@ def test_a_duration_is_a_number_of_days(load, unit):
     assert_same(load(parquet(stay=hours, label=LABELS), "a.parquet"), expected)
 
 
-@pytest.mark.parametrize(("kind", "exact"), [(np.float16, 2**11), (np.float32, 2**24)])
-def test_users_that_a_short_float_has_merged_are_refused(load, kind, exact):
-    def users_from(first):
-        ids = np.arange(first, first + 6).astype(kind)
-        return load(npz(x=range(6), user=ids, label=LABELS), "a.npz", user_column="user")
+def users_in(load, column):
+    return load(parquet(x=range(6), user=column, label=LABELS), "a.parquet", user_column="user")
 
-    assert users_from(exact - 6).population == 5
-    with pytest.raises(ValueError, match=r"row 3, column 'user': .* merges users"):
-        users_from(exact - 2)
+
+UUIDS = [uuid.UUID(int=2**127 + x) for x in (9, 10, 32, 9, 0, 10)]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([x.bytes for x in UUIDS]),
+        pa.array([x.bytes for x in UUIDS]).dictionary_encode(),
+        pa.array([x.bytes for x in UUIDS], pa.binary(16)),
+        pa.array([x.bytes for x in UUIDS], pa.uuid()),
+        pa.array([x.bytes[-4:] for x in UUIDS]),
+        pa.array([2**63 + x.int % 64 for x in UUIDS], pa.uint64()),
+        pa.array([Decimal(2**63 + x.int % 64) for x in UUIDS], pa.decimal128(24, 2)),
+        pa.array([2.0**52 + x.int % 64 for x in UUIDS]),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_users_are_read_in_the_types_that_databases_store(load, column):
+    assert_same(users_in(load, column), users_in(load, ["b", "c", "d", "b", "a", "c"]))
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        (np.arange(6, dtype="f2"), "has the type float16, whose few digits can merge users"),
+        (np.arange(6, dtype="f4"), "has the type float32, whose few digits can merge users"),
+        (np.arange(6.0) + 2**53 - 2, "row 3, column 'user': .* merges users"),
+        ([1.0, 2.0, np.nan, 3.0, None, 4.0], "row 3, column 'user': the user is missing"),
+        ([b"\xff", b"a", None, b"b", b"", b"c"], "row 3, column 'user': the user is missing"),
+        ([b"\xff", b"a", b" ", b"b", b"b", b"c"], "row 3, column 'user': the user is missing"),
+    ],
+)
+def test_users_that_are_merged_or_missing_are_refused(load, column, message):
+    with pytest.raises(ValueError, match=message):
+        users_in(load, column)
 
 
 def test_images_with_their_channels_first_get_a_note(load):

@@ -4,12 +4,21 @@ import pytest
 from tests.simulations.data.federations import all_features, first_features, nodes, noted, table
 
 
-def test_users_are_compared_as_text(load):
-    federation = load(table(x=range(5), user=["007", "7", "7.0", "NA", "007"]), user_column="user")
+def test_users_are_compared_as_a_silo_compares_ids(load):
+    users = ["007", "7", "7.0", "NA", "p7", "P7", "p7 ", "none", "NULL"]
+    federation = load(table(x=range(9), user=users), user_column="user")
     groups = [*nodes(federation), federation.test.features]
-    assert sorted(group[:, 0].tolist() for group in groups) == [[0, 4], [1], [2], [3]]
+    assert sorted(group[:, 0].tolist() for group in groups) == [[0, 1, 2], [4, 6], [5], [7]]
+    assert noted(federation, "several spellings")
     assert noted(federation, "separate users")
-    assert noted(federation, "The user 'NA' counts as a user")
+    assert noted(federation, "Rows without a user ('NA', 'NULL') were left out: 2")
+    assert noted(federation, "The user 'none' counts as a user")
+
+
+def test_a_silo_may_be_called_na(load):
+    federation = load(table(x=range(20), site=["NA", "EU"] * 10), silo_column="site")
+    assert federation.population == 2
+    assert noted(federation, "The silo 'NA' counts as a silo")
 
 
 def test_labels_that_look_missing_are_classes(load):
