@@ -47,9 +47,10 @@ class MessageStrategy(Strategy):
         self.arrayrecord_key, self.configrecord_key = records
         self._courier = courier or DirectCourier(run.selection.secret)
         self._timeout: float | None = _TIMEOUT
-        self._stand_in: dict[str, Any] = {}
+        self._stand_in: list[dict[str, Any]] = []
         self._training: tuple[Batch, Grid, Envelope] | None = None
         self._evaluation: Batch | None = None
+        self._on_tally: Callable[[Tally], None] | None = None  # A study is the operator too.
 
     @classmethod
     def from_run_config(cls, run_config: Mapping[str, object], **overrides: Any) -> Self:
@@ -134,6 +135,8 @@ class MessageStrategy(Strategy):
         if self._training is None:
             raise RuntimeError(f"Round {server_round} is not open. Configure it first.")
         uncovered, tally = MetricMeans(), Tally()
+        if self._on_tally:
+            self._on_tally(tally)
         if self._run.settings.release_client_metrics:
             tally.on_usable = lambda _, metrics: uncovered.add(metrics)
         batch, grid, envelope = self._training
@@ -245,7 +248,8 @@ class MessageStrategy(Strategy):
         """
         _check_start("arrays", arrays, timeout)
         state = TrainingState.initial(self._run.plan, self._run.settings, arrays)
-        state.notes = {**state.notes, **self._stand_in, **self._run.order.released.notes}
+        calls = self._run.order.released.notes.get("calls", self._stand_in)
+        state.notes = {**state.notes, "calls": calls}
         inspector = self._inspector(state)
         content = self._content(
             state.model, config_for(state, train_config or {}) | inspector.config
@@ -269,7 +273,7 @@ class MessageStrategy(Strategy):
         _check_timeout(timeout)
         if self._only_rehearse:
             result = query.unanswered(self._run.plan)
-            self._stand_in = {"calls": [{"kind": query.kind, "result": query.keep(result)}]}
+            self._stand_in = [{"kind": query.kind, "result": query.keep(result)}]
             log.warning(
                 "This is a rehearsal, so these %s are made up, and cost nothing.", query.kind
             )
