@@ -24,7 +24,9 @@ _LONGEST = 600
 _LARGEST = 10**_LONGEST
 _AROUND = "\0\u200b\u2060\ufeff" + "".join(filter(str.isspace, map(chr, range(0x3001))))
 # What Python, pandas, R, spreadsheets and databases write for a missing value.
-MISSING = {"", "nan", "NaN", "NaT", "None", "<NA>", "NA", "N/A", "#N/A", "null", "NULL", "\\N"}
+MISSING = frozenset(["", *r"nan NaN NaT None <NA> NA N/A n/a #N/A null NULL \N".split()])
+# East Asian keyboards type full-width letters and digits.
+_NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _WHOLE = re.compile(r"([+-]?)([0-9]++)")
 # An exponent needs its plus sign, or hexadecimal ids such as 0e12 and 0e34 would be one number.
 _FLOAT = re.compile(r"[+-]?[0-9]++(?:\.0*+|(?:[.,]([0-9]*+))?[eE]\+([0-9]{1,3}))")
@@ -142,6 +144,7 @@ def _of_decimal(value: Decimal) -> str | None:
 
 def _of_text(text: str) -> str | None:
     text = str.strip(text, _AROUND)
+    text = text if text.isascii() else text.translate(_NARROW)
     if text in MISSING:
         return None
     if number := _WHOLE.fullmatch(text):

@@ -24,8 +24,8 @@ _ROUNDED = (
 )
 _TWICE = (
     "people of this round also have rows in another group, under another spelling of their id. "
-    "Version 0.1 began this run so, and ε holds for each spelling by itself. To count such a person "
-    "once from now on, give all their rows one of the spellings that they have."
+    "Version 0.1 began this run so, and ε holds for each spelling by itself. To count such a "
+    "person once from now on, give all their rows one of the spellings that they have."
 )
 
 

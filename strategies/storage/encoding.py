@@ -16,9 +16,9 @@ from fl_dpftrl.strategies.run.state import Released, TrainingState, history_of
 from fl_dpftrl.strategies.storage.commit import Commit, Document
 
 _TWO_SPELLINGS = (
-    "A person whose id has several spellings, such as 'p7' and 'p7 ', or '7' and '007'. Version 0.1 "
-    "began this run and took each for a person. Each keeps its group, so ε holds for each spelling "
-    "by itself."
+    "A person whose id has several spellings, such as 'p7' and 'p7 ', or '7' and '007'. Version "
+    "0.1 began this run and took each for a person. Each keeps its group, so ε holds for each "
+    "spelling by itself."
 )
 
 

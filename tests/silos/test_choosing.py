@@ -10,8 +10,11 @@ import pyarrow as pa
 import pytest
 from scipy import stats
 
+from fl_dpftrl.silos import answer
 from fl_dpftrl.silos.choosing import Table, check_ids, draw
+from tests.consortium.members import Members, plan_of
 from tests.silos.asking import Stored, drawn, rehearsal_of, request_of
+from tests.strategies.federation import train
 
 IDS = list(range(1000, 1400))
 HASHES = np.random.default_rng(0).integers(-(2**63), 2**63, 400).tolist()
@@ -143,6 +146,16 @@ def test_rounded_ids_are_refused_to_a_trusted_server_and_only_logged_in_a_consor
     # A few hashes happen to be small. Nobody else is taken, so nobody is merged.
     table = Table.of(ids, of_a_consortium)
     assert len(table.people) == len(ids) - table.rows_without_id < 3
+
+
+def test_a_consortiums_server_learns_nothing_from_a_missing_id_among_hashes(tmp_path, caplog):
+    members, ids = Members(tmp_path), pd.Series([*HASHES, None])
+    members.answer = lambda message: answer(
+        message, ids=ids, folder=members.folders[message.metadata.dst_node_id], **members.arguments
+    )
+    train(strategy := members.strategy(plan_of(rounds=1)), members)
+    assert strategy.next_round == 2
+    assert "rows are left out" in caplog.text
 
 
 def test_one_persons_rounded_id_stops_nobody_however_many_rows_it_has(caplog):
