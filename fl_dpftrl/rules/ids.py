@@ -24,7 +24,9 @@ _LONGEST = 600
 _LARGEST = 10**_LONGEST
 _AROUND = "\0\u200b\u2060\ufeff" + "".join(filter(str.isspace, map(chr, range(0x3001))))
 # What Python, pandas, R, spreadsheets and databases write for a missing value.
-MISSING = frozenset(["", *r"nan NaN NaT None <NA> NA N/A n/a #N/A null NULL \N".split()])
+MISSING = frozenset(
+    ["", "nan", "NaN", "NaT", "None", "<NA>", "NA", "N/A", "n/a", "#N/A", "null", "NULL", r"\N"]
+)
 # East Asian keyboards type full-width letters and digits.
 _NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _WHOLE = re.compile(r"([+-]?)([0-9]++)")
@@ -32,11 +34,11 @@ _WHOLE = re.compile(r"([+-]?)([0-9]++)")
 _FLOAT = re.compile(r"[+-]?[0-9]++(?:\.0*+|(?:[.,]([0-9]*+))?[eE]\+([0-9]{1,3}))")
 _UUID = re.compile(r"\{?([0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})\}?")
 # A shortcut. It matches each line, and captures the name of one that needs no closer look: a number
-# after its zeros, the lower case of a UUID, or visible ASCII with a sign that no number has.
+# after its zeros, the lower case of a UUID, or visible ASCII that is too long to mean "missing" and
+# has a character that no number has.
 _PLAIN_LINE = re.compile(
-    rb"(?:(?!(?:%b)\n)(?:0++(?=[1-9][0-9]*+\n))?" % "|".join(map(re.escape, MISSING)).encode()
-    + rb"([1-9][0-9]*+|[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f-]*+"
-    + rb"|(?!\{|[0-9a-fA-F]{8}-)[0-9.,eE+-]*+[!-~]++)|.*+)\n"
+    rb"(?:(?:0++(?=[1-9][0-9]*+\n))?([1-9][0-9]*+|[0-9a-f]{8}-[0-9a-f-]*+"
+    rb"|(?![0-9a-fA-F]{8}-|\{)[0-9.,eE+-]*+[!-~]{5,}+)|.*+)\n"
 )
 _FLOATS, _SHORT_FLOATS = (float, np.floating), (np.float16, np.float32)
 _SHORT_TYPE = re.compile(r"(torch\.)?b?float(8\w*|16|32)", re.IGNORECASE)
@@ -75,8 +77,10 @@ def names_of(values: list[Any]) -> list[bytes | None]:
         return list(map(b"%d".__mod__, values))
     if str not in kinds:
         return list(map(name_of, values))
-    lines = [x if type(x) is str and "\n" not in x else "" for x in values]
-    plain = _PLAIN_LINE.findall(("\n".join(lines) + "\n").encode(errors="surrogatepass"))
+    text = "\n".join(values) if kinds == {str} else None
+    if text is None or text.count("\n") >= len(values):
+        text = "\n".join([x if type(x) is str and "\n" not in x else "" for x in values])
+    plain = _PLAIN_LINE.findall(text.encode(errors="surrogatepass") + b"\n")
     return [name or name_of(x) for name, x in zip(plain, values, strict=True)]
 
 

@@ -59,13 +59,14 @@ def test_different_ids_keep_different_names():
 
 def test_what_is_missing_rounded_or_endless_has_no_name():
     others = [True, (1,), 10**5000, Decimal("1e999999999"), Decimal("1e-999999999")]
-    values = [*ROUNDED, *MISSED, *others]
+    values = [*ROUNDED, *MISSED, *MISSING, *others]
     assert names_of(values) == [None] * len(values)
     assert rounded_among(values) == ROUNDED
     assert all(rounded_among([x]) for x in ROUNDED)
 
 
-PIECES = [*"007+-.,eEaF{} \n\r\0é\ud800", *sorted(MISSING), "12345678", str(KEY), str(KEY).upper()]
+PIECES = [*"007+-.,eEaF{} \n\r\0é\ud800", *sorted(MISSING), "12345678", "patient"]
+PIECES += [str(KEY), str(KEY).upper()]
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
 
 
