@@ -151,9 +151,10 @@ def changed_buffers(mechanism: Mechanism, t: int) -> list[bool]:
     """Which buffers `step` changes in round t, counted from 0.
 
     A step is linear and treats all coordinates alike, so one coordinate of random values shows it.
+    A hostile matrix can be made to leave those very values as they were, but never a draw of NaN.
     """
     random = np.random.default_rng(0)
-    before = random.normal(size=(mechanism.stored, 1))
+    before = random.normal(size=(mechanism.stored, 1)).repeat(2, axis=1)
     after = before.copy()
-    mechanism.step(t, lambda *_: random.normal(size=1), after)
-    return [bool(row) for row in (after != before).ravel()]
+    mechanism.step(t, lambda *_: np.array([random.normal(), np.nan]), after)
+    return [bool(row) for row in (after != before).any(axis=1)]

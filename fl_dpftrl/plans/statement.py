@@ -44,7 +44,7 @@ def format_statement(statement: Mapping[str, Any]) -> str:
         "Error": f"rmse {s['rmse']:.4g} and at most {s['max_error']:.4g} in the running sums, "
         "in clipping norms",
     }
-    if s.get("statistics"):
+    if s.get("statistics") or s.get("statistics_mu"):
         rows["Statistics"] = (
             f"of everyone, with Gaussian noise at μ = {format_up(s['statistics_mu'])} for all "
             "calls of describe together. This ε includes them"

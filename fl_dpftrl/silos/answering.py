@@ -108,7 +108,8 @@ def statistics(message: Message) -> Statistics:
 
 def _trusting(message: Message, records: Records, book: Book | None) -> Message:
     """The sum goes to the server without noise."""
-    if book and book.consortium:
+    # The charges outlast a book that is restored from before the silo joined.
+    if book and (book.consortium or not all(x["server_is_trusted"] for x in book.runs.values())):
         raise ValueError(
             "it has joined a consortium, and sends no sum without noise. Give SiloDPFTRL the "
             "consortium's file."
@@ -117,7 +118,8 @@ def _trusting(message: Message, records: Records, book: Book | None) -> Message:
     records.check_epsilon(request.epsilon)
     records.check(task := Task.of(message, request))
     if book:
-        records.check_keys(task)
+        if request.run not in book.runs:
+            records.check_keys(task)
         _charge(book, request, message.metadata.run_id)
     if request.rehearsal:
         return protocol.write_rehearsal(message, records.rehearse(task))

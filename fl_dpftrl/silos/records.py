@@ -43,10 +43,15 @@ class Task:
         ]
         if request.kind != "statistics" and not (models and models[0].keys() >= {*request.keys}):
             raise ValueError("The request lacks the model's arrays.")
-        vector = Vector[Part].of_json(json.loads(request.vector))
-        task = cls(request, vector, models)
-        if task.columns and request.kind != "statistics":
-            raise ValueError("Only a request for statistics may name columns.")
+        try:
+            task = cls(request, Vector[Part].of_json(json.loads(request.vector)), models)
+            if task.columns and request.kind != "statistics":
+                raise ValueError("Only a request for statistics may name columns.")
+            # A part that raised only for a drawn person would tell the server of that person.
+            if request.kind == "round":
+                task.vector.sum_of(Units.of_updates([1.0]))
+        except (TypeError, LookupError, ArithmeticError, RecursionError) as error:
+            raise ValueError(f"The request's parts are malformed: {error!r:.200}") from None
         return task
 
     @property

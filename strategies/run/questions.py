@@ -131,7 +131,9 @@ class Call(Generic[T]):
     ) -> None:
         run, kind = self._run, self._entry["kind"]
         noise = state.plan._question_noise(kind, share, vector.size)
-        number = self._entry.get("number") or state.notes.get("questions", 0) + 1
+        # A question that broke off stands, unless another call has since asked a later one.
+        last = state.notes.get("questions", 0)
+        number = last if self._entry.get("number") == last else last + 1
         question, tally = Question(kind, number, share, vector, self._query.task), Tally()
         cohort = run.select(state, lambda: connected(state, question), question=True)
         collection = run.collector.open(state, cohort, config_for(state, self._config), question)

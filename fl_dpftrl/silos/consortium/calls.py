@@ -65,7 +65,8 @@ def digest_of_request(content: RecordDict) -> bytes:
     for name in sorted(content):
         record: Any = content[name]
         add(ascii((name, type(record).__name__, len(record))).encode())
-        for key in sorted(record):
+        # An app may read a model's arrays by their order.
+        for key in record if isinstance(record, ArrayRecord) else sorted(record):
             value = record[key]
             add(
                 ascii(key).encode(),

@@ -23,6 +23,7 @@ from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.plans import plan_file
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.silos import protocol
+from fl_dpftrl.silos.computing.summing import margin
 from fl_dpftrl.silos.consortium import calls, masks
 from fl_dpftrl.silos.consortium.calls import Call
 from fl_dpftrl.silos.consortium.terms import Terms
@@ -33,6 +34,7 @@ from fl_dpftrl.silos.own_log import NOT_COVERED, log
 from fl_dpftrl.silos.records import Records, Task
 
 _SPARE_BYTES = 1 << 20
+_REHEARSALS_A_DAY, _REHEARSED = 20, "Tried some records for a rehearsal"
 _NOTHING_YET = {"round": 0, "question": 0, "layout": None, "statistics": 0.0, "scores": 0.0}
 
 
@@ -60,8 +62,6 @@ def reply_to(message: Message, book: Book, records: Records) -> Message:
     terms = Terms(_plan_of(plan), consortium)
     records.check_epsilon(terms.plan.epsilon)
     if call.run not in book.runs:
-        if run and (run.state["round"] or run.state["question"]):
-            raise ValueError("its book is older than its state of this run.")
         book.check_room(terms.plan.epsilon, terms.plan.delta)
     if call.plan:
         return _greet(message, call, book, run, terms, records)
@@ -78,15 +78,12 @@ def _greet(
     records.check(task)
     records.check_keys(task)
     terms.noise(call.kind, call.share, task.size)  # It refuses a run that cannot pay for rounding.
+    terms.sharing(call.kind, call.share, task.size, len(terms.consortium.keys))
     held = sum(1 for name in (run.state["files"] if run else ()) if name.startswith("row"))
     rows = 2 * filtering.rows_kept(terms.plan.factorization) - held if call.kind == "round" else 0
-    needed, free = 8 * task.size * (rows + 2) + _SPARE_BYTES, shutil.disk_usage(book.path)
-    if free.total and free.free < needed:
-        raise ValueError(f"it needs {decimal(needed)} of disk, and has {decimal(free.free)} free.")
+    _check_disk(book, 8 * task.size * (rows + 2) + _SPARE_BYTES)
     if call.rehearsal:
-        found = records.rehearse(task)
-        for line in (*found.errors, *found.warnings) or ["Every record that was tried works."]:
-            log.warning("%s Rehearsal: %s", NOT_COVERED, line)
+        _rehearse(book, call, task, records)
     elif run is None:
         facts: dict[str, Any] = {"terms": call.terms, "asker": call.asker[:100], **_NOTHING_YET}
         facts["key"] = new_key(records.seed, "hashes").hex()  # It never leaves the silo.
@@ -94,6 +91,29 @@ def _greet(
     nonce, key = run.state["nonce"] if run else "", book.private_key()
     proof = masks.proof(key, call.challenge, terms.consortium.keys[book.name], nonce.encode())
     return calls.write_word(message, "greeting", name=book.name, nonce=nonce, proof=proof)
+
+
+def _check_disk(book: Book, needed: int) -> None:
+    """Only three binary digits count, or a server could watch the silo's table or log grow."""
+    disk = shutil.disk_usage(book.path)
+    dropped = max(disk.free.bit_length() - 3, 0)
+    if disk.total and disk.free >> dropped << dropped < needed:
+        raise ValueError(f"it needs {decimal(needed)} of disk, and has too little to spare.")
+
+
+def _rehearse(book: Book, call: Call, task: Task, records: Records) -> None:
+    """It is free and the server can time it, so it reads records only a few times a day."""
+    if book.acts_today(_REHEARSED) >= _REHEARSALS_A_DAY:
+        log.warning("Rehearsal: no record was tried. The limit is %d a day.", _REHEARSALS_A_DAY)
+        return
+    book.note(f"{_REHEARSED}, which {call.asker[:100]!a} asked for.")
+    try:
+        found = records.rehearse(task)
+    except Exception:
+        log.exception("%s Rehearsal: it failed.", NOT_COVERED)
+        return
+    for line in (*found.errors, *found.warnings) or ["Every record that was tried works."]:
+        log.warning("%s Rehearsal: %s", NOT_COVERED, line)
 
 
 def _share(
@@ -111,6 +131,7 @@ def _share(
             raise ValueError(
                 f"it has answered {series} {state[series]}, and answers each only once."
             )
+        run.confirm()
         return again
 
     task = _task(message, call, terms, bytes.fromhex(state["key"]))
@@ -123,19 +144,21 @@ def _share(
     noise = state.get("noise") if is_round else None
     noise = noise or terms.noise(call.kind, call.share, task.size)
     sharing = terms.sharing(call.kind, call.share, task.size, len(call.roster))
-    rows = _rows(run, terms, task.size) if is_round else None
+    rows, own_key = _rows(run, terms, task.size) if is_round else None, book.private_key()
     if call.run not in book.runs:
         cost = {"epsilon": terms.plan.epsilon, "delta": terms.plan.delta}
         who = {"asker": state["asker"], "flower_run": message.metadata.run_id}
-        book.charge(call.run, {**cost, **who, "server_is_trusted": False}, terms.statement())
+        facts = {**cost, **who, "server_is_trusted": False, "nonce": state["nonce"]}
+        book.charge(call.run, facts, terms.statement(seeded=records.seed is not None))
 
-    values, arrays = _in_units(task, records), dict[str, NDArray[Any] | None]()
+    values, arrays = _total(book, call, task, records), dict[str, NDArray[Any] | None]()
     if rows is not None:
         values, arrays = _through_c(terms, rows, state["round"], number, values)
         entries["noise"] = noise
     share = sharing.encode(values, noise, new_key(records.seed, "share", series, number))
     others = [keys[name] for name in call.roster if name != book.name]
-    masks.add_masks(share, book.private_key(), others, terms.consortium.digest.encode() + digest)
+    binding = terms.consortium.digest.encode() + digest + sharing.label
+    masks.add_masks(share, own_key, others, binding)
     run.commit(entries, arrays | {series: share})
     log.info("Silo %r answered %s %d of run %s.", book.name, series, number, call.run)
     return share
@@ -170,7 +193,8 @@ def _allowance(call: Call, task: Task, terms: Terms, state: Mapping[str, Any]) -
     """What the call uses up or fixes for the run, if the plan has room for it."""
     if call.kind != "round":
         used = state[call.kind] + checks.real("A question's share", call.share, above=0)
-        if used > 1 + 1e-9:
+        used = math.nextafter(used, math.inf)  # However small a share is, it counts.
+        if used > 1 + 1e-9:  # The noise of a question pays for that much.
             raise ValueError(f"the run's budget for {call.kind} is used up.")
         return {call.kind: used}
     if call.server_round > terms.plan.rounds or state.get("ended"):
@@ -182,22 +206,26 @@ def _allowance(call: Call, task: Task, terms: Terms, state: Mapping[str, Any]) -
     return {"layout": layout}
 
 
+def _total(book: Book, call: Call, task: Task, records: Records) -> Doubles:
+    """No record can make this raise. Should one all the same, the server gets no second try."""
+    try:
+        return _in_units(task, records)
+    except Exception:
+        log.exception("%s The silo could not work out its sum.", NOT_COVERED)
+    records.check_keys(task)  # What fails without any record is a refusal like any other.
+    open_runs.close(book, call.run, "the silo, after an error that a record may have caused")
+    raise ValueError("it could not work out its sum, and has closed the run. Its log says why.")
+
+
 def _in_units(task: Task, records: Records) -> Doubles:
     """The sum of people's whole vectors, each of which has a norm of at most 1."""
-    request, vector, total = task.request, task.vector, _total(task, records)
+    request, vector, total = task.request, task.vector, records.total(task)
     updates, parts = np.split(total, [task.size - vector.size])
     updates *= math.sqrt(max(vector.update_share, 0)) / request.clipping_norm
     parts *= vector.scale
+    if request.kind == "round":  # The update's own margin shrinks with its share.
+        parts /= 1 + margin(request.most_units)
     return protocol.within(total, request.most_units)  # That bounds what C's arithmetic can lose.
-
-
-def _total(task: Task, records: Records) -> Doubles:
-    """No record can make this raise. Should one all the same, its error stays in the silo."""
-    try:
-        return records.total(task)
-    except Exception:
-        log.exception("%s The silo could not work out its sum.", NOT_COVERED)
-    raise ValueError("it could not work out its sum. Its own log says why.")
 
 
 def _rows(run: OpenRun, terms: Terms, size: int) -> Doubles:

@@ -15,6 +15,8 @@ from fl_dpftrl.privacy.participation import Participation
 _TILE = 1 << 15
 # At least so many zeros follow the values. They add up to zero only if the masks cancel.
 _CHECKS = 2
+# Far enough below 2⁶³ that no value leaves int64, even thousands of times past the expected reach.
+_MOST_STEPS = 2**48
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,14 @@ class Sharing:
         # On a coarser grid, the rounded shares would show more than their sum does.
         grid = min(grid_for(noise), 2.0 ** math.floor(math.log2(noise / math.sqrt(honest) / 4)))
         steps = (reach + 10 * noise * math.sqrt(roster / honest)) / grid
+        if not steps < _MOST_STEPS:
+            raise ValueError("The plan has too little noise for a sum over so many people.")
         return cls(size, honest, grid, np.dtype("<u4" if steps < 2**31 else "<u8"))
+
+    @property
+    def label(self) -> bytes:
+        """Masks are bound to it. Shares on two grids would add up with too little noise."""
+        return f"{self.size} {self.honest} {self.grid.hex()} {self.dtype.str}".encode()
 
     def zeros(self) -> NDArray[Any]:
         return np.zeros(-(-(self.size + _CHECKS) // 4) * 4, self.dtype)
@@ -44,9 +53,10 @@ class Sharing:
         share, deviation = self.zeros(), noise / math.sqrt(self.honest) / self.grid
         for start in range(0, self.size, _TILE):
             # The whole steps are set aside, so that the values' size takes no digit of the noise.
-            rest, whole = np.modf(values[start : start + _TILE] / self.grid)
+            rest = values[start : start + _TILE] / self.grid
+            rest -= (whole := np.trunc(rest))
             rest += deviation * randomness.normal(key, len(rest), start=start)
-            steps = np.fmod(whole, 2.0**62).astype(np.int64) + np.rint(rest).astype(np.int64)
+            steps = whole.astype(np.int64) + np.rint(rest).astype(np.int64)
             share[start : start + len(steps)] = steps.astype(self.dtype)
         return share
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from fl_dpftrl import checks
 from fl_dpftrl.aggregation.precision import precision_of
 from fl_dpftrl.mechanisms import OWN_MATRIX
 from fl_dpftrl.plans.plan import Plan
@@ -20,6 +21,8 @@ _REFUSED = {
     OWN_MATRIX: "no bound on a silo's own rounding is tested for a matrix of your own",
 }
 _MOST_ROUNDING = 2.0**-30
+# The margin for rounding grows with the plan's sizes, and must stay far inside float64's range.
+_MOST_PEOPLE = 10**10
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ class Terms:
         plan = self.plan
         if plan.unit != "record" or not plan.noise_multiplier or plan.epsilon == float("inf"):
             raise ValueError('A consortium needs a plan with unit="record", and with noise.')
+        if not plan.epsilon > 0:
+            raise ValueError("A consortium needs a plan whose ε is above 0, to pay for rounding.")
+        checks.whole("A consortium's population", plan.population, at_most=_MOST_PEOPLE)
         reason = _REFUSED.get(plan.mechanism)
         if not reason and precision_of(plan.factorization).earlier > _MOST_ROUNDING:
             reason = "its matrix would amplify a silo's own rounding too much"
@@ -59,14 +65,15 @@ class Terms:
         length = self._row_length / 4 if kind == "round" else 1.0
         return Sharing.of(size, noise, roster, self.consortium.colluders, reach * length)
 
-    def statement(self) -> dict[str, Any]:
+    def statement(self, seeded: bool) -> dict[str, Any]:
         """The silo's own copy. The server's has more lines, on its own arguments."""
         statement = self.plan.statement()
         assumed = [wording.trust(self.consortium), *statement["assumptions"][1:]]
+        uncovered = [*wording.NOT_COVERED_IN_A_CONSORTIUM, *[wording.SEEDED] * seeded]
         return statement | {
             "server_is_trusted": False,
             "assumptions": [*assumed, *wording.IN_A_CONSORTIUM],
-            "not_covered": [*statement["not_covered"], *wording.NOT_COVERED_IN_A_CONSORTIUM],
+            "not_covered": [*statement["not_covered"], *uncovered],
         }
 
     @cached_property

@@ -17,14 +17,19 @@ IN_A_CONSORTIUM = (
     "Each silo runs only an app that it has read and approved. The ClientApp can read the silo's "
     "data and its key, and the coordinator supplies it.",
     "Each silo got the other silos' keys from those silos, and not from the coordinator alone.",
-    "A silo's folder is private, runs on one machine, and is never restored with its open runs.",
-    "How long a silo takes to answer does not depend on one person's records. The server sees it.",
+    "Each silo's folder is private, runs on one machine, and is never replaced by an older copy.",
+    "How long a silo takes to answer, and whether it runs out of memory or disk, does not depend "
+    "on one person's records. The server sees both.",
     "X25519, HKDF with SHA-256, and AES hold against everyone who keeps the messages.",
     *IN_EVERY_SILO,
 )
 NOT_COVERED_IN_A_CONSORTIUM = (
     "The people of a silo that sides with the server, and everyone if more do so than stated.",
     "Whether the model is good. The server, or any silo, can spoil or stop a run.",
+)
+SEEDED = (
+    "A silo answered with a seed, which is for simulations only. Whoever knows or guesses that "
+    "seed knows who was drawn there and can remove its noise, so ε does NOT hold against them."
 )
 
 

@@ -2,11 +2,12 @@
 
 key          the private key; written once
 book.json    the rest, replaced whole, with a digest of its own
-statements/  each charged run's privacy statement
+charges/     each charge once more, with its statement, so that an older book forgets none
 open-runs/   what runs need between rounds; secret, and never to be backed up
+marks/       how far each run has come, which gives away an older copy of its state
 """
 
-import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -18,13 +19,14 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fl_dpftrl import checks
 from fl_dpftrl.files import checked, durable
-from fl_dpftrl.files.lock import FolderLock
+from fl_dpftrl.files.lock import LOCK_FILES, FolderLock
 from fl_dpftrl.privacy.accounting import format_up
 from fl_dpftrl.silos.folder.membership import Consortium, checked_name
 from fl_dpftrl.silos.own_log import log
 
 FORMAT = 1
-_KEY, _BOOK, _STATEMENTS = "key", "book.json", "statements"
+_KEY, _BOOK, _CHARGES = "key", "book.json", "charges"
+_RESTORE = "Restore that file from a backup, and leave the rest of the folder as it is."
 
 
 class Book:
@@ -34,25 +36,25 @@ class Book:
         self.path = path
         if not (path / _BOOK).is_file():
             raise ValueError(
-                f"{path} is no silo's folder, or has lost its {_BOOK}. Make a new one with "
-                "`fl-dpftrl silo init`, or restore the file from a backup."
+                f"{path} is no silo's folder, which `fl-dpftrl silo init` makes, or it has lost "
+                f"its {_BOOK}. {_RESTORE}"
             )
-        if (entries := checked.unsealed(durable.patiently((path / _BOOK).read_bytes))) is None:
-            raise ValueError(f"{path / _BOOK} was edited or damaged. Restore it from a backup.")
+        entries = _read(path / _BOOK)
         if entries["format"] > FORMAT:
             raise ValueError(
                 f"{path} has format {entries['format']}. Upgrade fl-dpftrl to read it."
             )
+        files = (path / _CHARGES).glob("*.json")
+        lacking = {x.stem: _read(x)["charge"] for x in files if x.stem not in entries["runs"]}
+        entries["runs"] |= dict(sorted(lacking.items(), key=lambda item: item[1]["time"]))
         self.entries = entries
 
     @classmethod
     def create(cls, path: Path, name: str, epsilon: float, delta: float) -> Self:
         limit, key, name = _limit(epsilon, delta), X25519PrivateKey.generate(), checked_name(name)
+        _check_unused(path)
         with _locked(path):
-            if (path / _BOOK).exists() or (path / _STATEMENTS).exists():
-                raise ValueError(
-                    f"{path} is a silo's folder already. A new one forgets its charges."
-                )
+            _check_unused(path)
             path.chmod(0o700)
             with durable.replacing(path / _KEY) as file:
                 file.write(key.private_bytes_raw())
@@ -69,6 +71,9 @@ class Book:
     @contextmanager
     def held(cls, path: Path) -> Iterator[Self]:
         cls(path)  # The lock would make a folder that is not there.
+        if os.name == "posix" and path.stat().st_mode & 0o077:
+            path.chmod(0o700)
+            log.warning("%s was open to other users of this machine. It is now private.", path)
         with _locked(path):
             yield cls(path)
 
@@ -96,10 +101,10 @@ class Book:
         )
 
     def private_key(self) -> X25519PrivateKey:
-        data = (self.path / _KEY).read_bytes()
+        data = (self.path / _KEY).read_bytes() if (self.path / _KEY).is_file() else b""
         key = X25519PrivateKey.from_private_bytes(data.ljust(32)[:32])
         if key.public_key().public_bytes_raw().hex() != self.entries["key"]:
-            raise ValueError(f"{self.path / _KEY} is damaged. Restore it from a backup.")
+            raise ValueError(f"{self.path / _KEY} is lost or damaged. {_RESTORE}")
         return key
 
     def spent(self, figure: str) -> Decimal:
@@ -121,11 +126,11 @@ class Book:
     ) -> None:
         """`facts` have the run's whole "epsilon" and "delta", and say who asked."""
         self.check_room(facts["epsilon"], facts["delta"])
-        (self.path / _STATEMENTS).mkdir(0o700, exist_ok=True)
-        if statement:
-            with durable.replacing(self.path / _STATEMENTS / f"{run}.json") as file:
-                file.write(json.dumps(statement, indent=2).encode())
-        self._save(runs={**self.runs, run: {"time": _now(), **facts, "closed": False}})
+        (self.path / _CHARGES).mkdir(0o700, exist_ok=True)
+        charge = {"time": _now(), **facts, "closed": False}
+        with durable.replacing(self.path / _CHARGES / f"{run}.json") as file:
+            file.write(checked.sealed({"charge": charge, "statement": statement}))
+        self._save(runs={**self.runs, run: charge})
         log.info(
             "Silo %r charged run %s, which %r asked for as Flower's run %d: %s. %s is left.",
             *(self.name, run, facts["asker"], facts["flower_run"], _words(facts)),
@@ -146,7 +151,14 @@ class Book:
             raise ValueError(
                 f"Run {run} trusted its server, and only the server has its statement."
             )
-        return dict(json.loads((self.path / _STATEMENTS / f"{run}.json").read_bytes()))
+        return dict(_read(self.path / _CHARGES / f"{run}.json")["statement"])
+
+    def note(self, act: str) -> None:
+        self._save(act)
+
+    def acts_today(self, beginning: str) -> int:
+        today = [act for act in self.entries["acts"] if act["time"][:10] == _now()[:10]]
+        return sum(act["act"].startswith(beginning) for act in today)
 
     def close(self, run: str, by: str) -> None:
         if not self.runs[run]["closed"]:
@@ -185,12 +197,29 @@ class Book:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    lock = FolderLock(path)
+    try:
+        lock = FolderLock(path)
+    except RuntimeError:
+        raise ValueError(f"{path} is in use, most likely for a round. Try again later.") from None
     try:
         with durable.exclusively(path):  # It holds even if the lock's file is deleted.
             yield
     finally:
         lock.release()
+
+
+def _check_unused(path: Path) -> None:
+    found = {each.name for each in path.glob("*")} - {*LOCK_FILES, "lost+found"}
+    if found & {_BOOK, _CHARGES}:
+        raise ValueError(f"{path} is a silo's folder already. A new one forgets its charges.")
+    if found:
+        raise ValueError(f"{path} is not empty. A silo needs a folder of its own.")
+
+
+def _read(file: Path) -> dict[str, Any]:
+    if (entries := checked.unsealed(durable.patiently(file.read_bytes))) is None:
+        raise ValueError(f"{file} was edited or damaged. {_RESTORE}")
+    return entries
 
 
 def _write(path: Path, entries: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from fl_dpftrl.silos.consortium.terms import Terms
 from fl_dpftrl.strategies.collectors.consortium import requests
 from fl_dpftrl.strategies.collectors.consortium.roll import Roll
 from fl_dpftrl.strategies.collectors.consortium.roster import Roster
-from fl_dpftrl.strategies.run.caveats import SEEDED_SILO, Caveats
+from fl_dpftrl.strategies.run.caveats import Caveats
 from fl_dpftrl.strategies.run.collector import Config, Question, Sums, Tally
 from fl_dpftrl.strategies.run.operator_log import log, problems_of
 from fl_dpftrl.strategies.run.state import TrainingState
@@ -97,7 +97,7 @@ class _Collection:
             total += share
             tally.usable += 1
             if protocol.marked(content, "share").get("seeded"):
-                tally.not_covered = SEEDED_SILO
+                tally.not_covered = wording.SEEDED
             del content, share  # Before the next one arrives.
         if owing:
             return self._give_up(owing, tally)
