@@ -26,6 +26,8 @@ NAMES = (
     "crashes",
     "silo_ids",
     "questions",
+    "consortium.cost",
+    "consortium.kills",
 )
 # These run only when named: docs/explanation/performance.md puts PyTorch on the path.
 WITH_PYTORCH = ("pytorch.silo_step", "pytorch.silo_accuracy", "pytorch.tied_weights")

@@ -91,8 +91,11 @@ def close(folder: Folder, run: Run) -> None:
     from fl_dpftrl.silos.folder import open_runs
     from fl_dpftrl.silos.folder.book import Book
 
+    if not run:
+        raise ValueError("Give the run's id, as `fl-dpftrl silo status` shows it.")
     with Book.held(folder) as book:
-        open_runs.close(book, found := book.find(run), "the silo")
+        found = run if open_runs.exists(book, run) else book.find(run)  # It may be uncharged.
+        open_runs.close(book, found, "the silo")
     print_lines(f"Run {found} is closed.")
 
 

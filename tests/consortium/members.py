@@ -1,9 +1,12 @@
 """Silos with real folders, which answer in this process."""
 
+from dataclasses import replace
+
 import numpy as np
 from flwr.app import Error, Message
 
 from fl_dpftrl import make_plan
+from fl_dpftrl.mechanisms.blt import BufferedToeplitz
 from fl_dpftrl.silos import answer
 from fl_dpftrl.silos.folder.book import Book
 from fl_dpftrl.silos.folder.membership import Consortium
@@ -19,6 +22,14 @@ def plan_of(rounds=6, silos=3, people=PEOPLE, **options):
     sizes = {"rounds": rounds, "population": silos * people, "cohort": silos * people}
     defaults = {"epsilon": 2.0, "delta": 1e-5, "mechanism": "independent"}
     return make_plan(unit="record", **sizes | defaults | options)
+
+
+def correlated(**options):
+    """With everyone in every round, the best C is nearly I. This one needs its state."""
+    matrix = BufferedToeplitz(6, np.array([0.9, 0.5]), np.array([0.3, 0.2]))
+    return replace(
+        plan_of(mechanism="blt", participation="cyclic", **options), factorization=matrix
+    )
 
 
 def toward_one(arrays, rows):
@@ -55,6 +66,7 @@ class Members(Nodes):
     def strategy(self, plan=None, **options):
         plan = plan or plan_of(silos=len(self.folders), people=self.people)
         defaults = {"clipping_norm": 1.0, "cohort_timeout": 0, "full_cohort_timeout": 0}
+        defaults["safeguards"] = False  # So few people would not be let train.
         return SiloDPFTRL(plan, consortium=self.file, **defaults | options)
 
     def reports(self):

@@ -1,12 +1,29 @@
 """An honest server and its silos, on good days and on bad ones."""
 
+import gc
+import tracemalloc
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from flwr.app import ConfigRecord
 
+from fl_dpftrl.mechanisms.banded_inverse import BandedInverse
+from fl_dpftrl.mechanisms.independent import Independent
+from fl_dpftrl.mechanisms.matrix import Matrix
+from fl_dpftrl.silos.consortium import calls
 from fl_dpftrl.silos.folder.book import Book
 from fl_dpftrl.silos.folder.membership import Consortium
+from fl_dpftrl.simulations.network.link import Link
 from fl_dpftrl.strategies import SiloDPFTRL, TooFewNodesError
-from tests.consortium.members import Members, flat_loss, plan_of, round_asked
+from tests.consortium.members import (
+    Members,
+    correlated,
+    flat_loss,
+    is_greeting,
+    plan_of,
+    round_asked,
+)
 from tests.strategies.federation import models_of, train, zeros
 
 MECHANISMS = {
@@ -43,11 +60,19 @@ def test_the_model_gets_the_plans_correlated_noise_for_the_honest_silos(tmp_path
     assert np.sqrt(np.mean(sums**2)) == pytest.approx(plan.rmse * np.sqrt(3 / 2), rel=0.02)
 
 
-@pytest.mark.parametrize("mechanism", ["independent", "banded-inverse", "blt", "dense"])
+MATRICES = {
+    "independent": Independent(6),
+    "banded-inverse": BandedInverse(6, np.array([1, -0.5, -0.125])),
+    "blt": correlated().factorization,
+    "dense": Matrix(np.tril(np.random.default_rng(0).uniform(0.5, 1, (6, 6)))),
+}
+
+
+@pytest.mark.parametrize("mechanism", MATRICES)
 def test_it_takes_a_trusted_servers_steps(tmp_path, mechanism):
     members = Members(tmp_path, limit=1e9)
-    budget = {"epsilon": None, "noise_multiplier": 1e-3}
-    plan = plan_of(mechanism=mechanism, participation="cyclic", **budget)
+    plan = correlated(epsilon=None, noise_multiplier=1e-3)
+    plan = replace(plan, mechanism=mechanism, factorization=MATRICES[mechanism])
     strategy = members.strategy(plan, clipping_norm=10.0, server_learning_rate=0.5)
     expected = 1 - 0.5 ** np.arange(7)
     np.testing.assert_allclose(models_of(strategy, members)[:, 0], expected, atol=5e-3)
@@ -132,7 +157,7 @@ def test_a_void_round_takes_no_earlier_round_back(tmp_path):
     )
     away(members, 11, {5})
     budget = {"epsilon": None, "noise_multiplier": 1e-3}
-    plan = plan_of(rounds=10, mechanism="blt", participation="cyclic", **budget)
+    plan = correlated(**budget)
     steps = np.diff(models_of(members.strategy(plan), members, zeros(1))[:, 0])
     assert steps[:5] == pytest.approx([1, 1, 1, 1, 0], abs=0.01)
     assert (steps[5:] > 0).all()
@@ -159,7 +184,7 @@ def test_a_server_that_dies_in_a_round_resumes_and_is_not_charged_again(members,
             raise KeyboardInterrupt
         return None if round_asked(message) == 3 else members.reply(message)
 
-    members.answer, plan = answer, plan_of(mechanism="blt", participation="cyclic")
+    members.answer, plan = answer, correlated()
     with pytest.raises(KeyboardInterrupt):
         train(members.strategy(plan, state_dir=tmp_path / "state"), members)
     members.answer = members.reply
@@ -197,6 +222,39 @@ def test_a_reply_takes_four_bytes_a_parameter(members):
     members.answer = answer
     train(members.strategy(), members, zeros(1000), num_rounds=1)
     assert sizes == [4 * 1004] * 3
+
+
+def test_the_servers_memory_does_not_grow_with_the_silos(tmp_path):
+    def peak(count, size=500_000):
+        def on_push(link, messages):
+            for message in messages:
+                name = f"s{link.node_ids.index(message.metadata.dst_node_id)}"
+                if is_greeting(message):
+                    reply = members.reply(message)
+                else:  # Shares of zero, whose masks cancel.
+                    reply = calls.write_share(message, name, np.zeros(size + 4, "<u4"), False)
+                link.answer(message, reply.content)
+
+        members, link = Members(tmp_path / str(count), count), Link(count, on_push)
+        members.folders = dict(zip(link.node_ids, members.folders.values(), strict=True))
+        strategy, model = members.strategy(), zeros(size, np.float32)
+        messages = strategy.configure_train(1, model, ConfigRecord(), link.grid)
+        assert len({id(message.content["arrays"]["w"].data) for message in messages}) == 1
+        pushed = link.grid.push_messages
+        # What the SuperLink stores of the messages and the uploads is not the server's memory.
+        link.grid.push_messages = lambda x: (pushed(x), link.grid.get_nodes(), trace())[0]
+        trace = tracemalloc.start
+        gc.disable()
+        try:
+            strategy.aggregate_train(1, strategy.send_and_receive(link.grid, messages))
+            return tracemalloc.get_traced_memory()[1] / size
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+
+    few, many = peak(2), peak(10)
+    assert 8 < many < 1.05 * few
+    assert many < 1.25 * 16  # What the log foretells, in bytes a value.
 
 
 class TestAFolderThatHasJoinedNothing:

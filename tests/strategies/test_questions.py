@@ -130,6 +130,23 @@ def test_a_call_that_broke_off_goes_on_from_its_stored_answers(hospitals):
     assert len(hospitals.sent) == (6 if hospitals.trusted else 12)  # Two questions of three.
 
 
+def test_a_call_that_broke_off_can_go_on_after_another(tmp_path):
+    def answer(message):
+        hospitals.reply(message)
+        if len(hospitals.sent) > 3:
+            raise KeyboardInterrupt
+        return hospitals.reply(message)
+
+    hospitals = Hospitals(tmp_path, trusted=False)
+    hospitals.answer, strategy = answer, hospitals.strategy()
+    with pytest.raises(KeyboardInterrupt):
+        strategy.describe(hospitals, {"sex": ["F"]}, share=0.3, timeout=0)
+    hospitals.answer = hospitals.reply
+    strategy.describe(hospitals, {"sex": ["M"]}, share=0.3, timeout=0)
+    facts = strategy.describe(hospitals, {"sex": ["F"]}, share=0.3, timeout=0)
+    assert facts["sex"]["F"].value == pytest.approx(0.7, abs=0.05)
+
+
 def test_export_writes_what_predicts_and_a_card(tmp_path, cli):
     hospitals = Hospitals(tmp_path, trusted=True)
     strategy = hospitals.strategy(state_dir=hospitals.state_dir)

@@ -139,6 +139,8 @@ class Book:
 
     def find(self, digits: str) -> str:
         """The charged run whose id starts so. Without digits, it is the last."""
+        if not (self.runs or digits):
+            raise ValueError(f"Silo {self.name!r} has answered no run yet.")
         found = [run for run in self.runs if run.startswith(digits)]
         if not found or (digits and len(found) > 1):
             raise ValueError(

@@ -32,7 +32,7 @@ class Consortium:
             )
         try:
             return cls.of_json(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is no consortium's file in TOML and UTF-8: {error}") from None
 
     @classmethod

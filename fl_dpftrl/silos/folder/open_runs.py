@@ -117,6 +117,10 @@ class OpenRun:
                 file.unlink()
 
 
+def exists(book: Book, run: str) -> bool:
+    return any(state.parent.name == run for state in (book.path / _FOLDER).glob(f"*/{_STATE}"))
+
+
 def _marks(book: Book, run: str) -> dict[int, Path]:
     """A mark's number is in its name, so that restoring a backup over it leaves it standing."""
     found = (book.path / _MARKS).glob(f"{run}.*")
