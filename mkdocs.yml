@@ -53,6 +53,7 @@ nav:
       - explanation/correlated-noise.md
       - explanation/guarantee.md
       - explanation/sampling.md
+      - explanation/consortium.md
       - explanation/mechanisms.md
       - explanation/results.md
       - explanation/performance.md

@@ -143,7 +143,7 @@ def test_a_damaged_file_is_refused_until_it_is_back(liar, folder, name, harm):
         file.write_bytes(
             b"" if harm == "empty" else whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]
         )
-    with pytest.raises(ValueError, match="damaged|lost|another plan"):
+    with pytest.raises(ValueError, match=r"damaged|lost|another plan"):
         answer(message, folder=folder, **liar.records)
     file.write_bytes(whole)
     assert liar.alone(2) == pytest.approx(rows_of_c(liar.plan)[1], abs=7e-3)

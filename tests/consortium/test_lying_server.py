@@ -142,7 +142,7 @@ class TestOnePersonsEffect:
 
     def test_does_not_outlast_its_bands_under_a_matrix_made_to_look_unchanged(self, path):
         """In even rounds, this matrix maps the values that probe its state to themselves."""
-        first, second, draw = np.random.default_rng(0).normal(size=3)
+        first, _, draw = np.random.default_rng(0).normal(size=3)
         candidates = draw / first - 2 + np.arange(-8, 9) * 2.0**-51
         diagonal = next(c for c in candidates if (draw - 2 * first) / c == first)
         matrix = ScaledToeplitz(np.array([diagonal, 0, 2]), np.ones(12), np.ones(12))
@@ -371,7 +371,7 @@ class TestRequestsWithoutNoise:
     def test_a_plan_that_understates_its_epsilon_is_refused(self, path):
         plan = replace(plan_of(), noise_multiplier=0.01)
         vars(plan)["epsilon"] = 2.0
-        with pytest.raises(ValueError, match="states epsilon 2.0"):
+        with pytest.raises(ValueError, match=r"states epsilon 2\.0"):
             Liar(path, plan).greet("s0")
 
     def test_a_plan_whose_epsilon_could_pay_for_no_rounding_is_refused(self, path):

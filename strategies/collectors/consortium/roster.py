@@ -34,7 +34,8 @@ class Roster:
         away = {name.encode() for name in resting}
         ready = {name: node for name, node in nodes.items() if name not in away}
         missing = [n for n in roll.consortium.keys if n.encode() not in nodes and n not in resting]
-        awaited = f"Missing: {', '.join(missing[:_NAMES_SHOWN]) or 'none'}."
+        names = ", ".join(missing[:_NAMES_SHOWN]) or "none"
+        awaited = f"{len(nodes):,} are connected and willing. Missing: {names}."
         awaited = " ".join([awaited, *list(roll.refusals.values())[:_REFUSALS_SHOWN]])
         if first and missing:
             lack = f"A run begins only when every silo accepts it. {awaited}"

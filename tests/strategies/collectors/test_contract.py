@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fl_dpftrl import make_plan
 from fl_dpftrl.silos import answer
@@ -10,6 +10,7 @@ from fl_dpftrl.strategies import SiloDPFTRL
 from fl_dpftrl.strategies.collectors.secagg.encoding import KEY, Encoding
 from fl_dpftrl.strategies.run.collector import Tally
 from fl_dpftrl.strategies.selection.contract import Cohort
+from tests.consortium.members import Members, plan_of
 from tests.silos.asking import message_with
 from tests.strategies.federation import record, strategy_of, zeros
 from tests.strategies.numpy_clients import secure_of
@@ -41,20 +42,45 @@ def silos():
     return SiloDPFTRL(plan, clipping_norm=1.0, min_available_nodes=3)
 
 
-@pytest.fixture(
-    params=[(strategy_of, by_the_server), (secure_of, by_secagg), (silos, by_silos)],
-    ids=lambda kind: kind[1].__name__,
-)
-def collect(request):
-    make, replies_of = request.param
-
-    def collect(*updates, junk=()):
+def opened(make, replies_of):
+    def open_a_round(folder, updates):
         run = make()._run
         state = run.begin(MODEL)
-        collection, tally = run.collector.open(state, Cohort((), 5), {}), Tally()
-        assert collection.config["server-round"] == 1
-        updates = [np.array(update, float) for update in updates]
+        collection = run.collector.open(state, Cohort((), 5), {})
         replies = replies_of(state, dict(collection.config), updates) if updates else []
+        return run, state, collection, replies
+
+    return open_a_round
+
+
+def in_a_consortium(folder, updates):
+    """Its silos add the noise, of which there is here too little to see."""
+    members = Members(folder, len(updates), limit=1e30, people=1)
+    strategy = members.strategy(plan_of(1, people=1, epsilon=None, noise_multiplier=2e-9))
+    messages = strategy.configure_train(1, MODEL, ConfigRecord(), members)
+    replies = []
+    for message, update in zip(messages, updates, strict=True):
+        members.arguments["gradients"] = lambda _, rows, x=update: {"w": [-x] * len(rows)}
+        replies.append(members.reply(message).content)
+    taken = strategy._run.order.take(1)
+    return strategy._run, taken.state, taken.collection, replies
+
+
+TRUSTING = {
+    "by_the_server": opened(strategy_of, by_the_server),
+    "by_secagg": opened(secure_of, by_secagg),
+    "by_silos": opened(silos, by_silos),
+}
+KINDS = TRUSTING | {"in_a_consortium": in_a_consortium}
+
+
+@pytest.fixture(params=KINDS)
+def collect(request, tmp_path_factory):
+    def collect(*updates, junk=()):
+        updates, tally = [np.array(update, float) for update in updates], Tally()
+        folder = tmp_path_factory.mktemp("silos")
+        run, state, collection, replies = KINDS[request.param](folder, updates)
+        assert collection.config["server-round"] == 1
         sums = collection.collect(enumerate([*junk, *replies]), tally)
         assert sums.parts.shape == (state.vector.size,)
         assert "trusted" in run.collector.caveats.trust
@@ -74,6 +100,7 @@ def test_one_unit_moves_the_sum_by_at_most_the_norm(collect):
     assert 0.999 < np.linalg.norm(moved) <= 1
 
 
+@pytest.mark.parametrize("collect", TRUSTING, indirect=True)  # A consortium's round is void.
 def test_no_reply_is_a_sum_of_zeros(collect):
     total, tally = collect()
     assert (total.tolist(), tally.usable) == ([0] * 4, 0)

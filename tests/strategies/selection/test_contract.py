@@ -5,6 +5,10 @@ import pytest
 
 from fl_dpftrl.privacy.participation import Participation
 from fl_dpftrl.rules.turns import Turns
+from fl_dpftrl.silos.folder.membership import Consortium
+from fl_dpftrl.strategies.collectors.consortium.roll import Roll
+from fl_dpftrl.strategies.collectors.consortium.roster import Roster
+from fl_dpftrl.strategies.run.store import NoStore
 from fl_dpftrl.strategies.selection.counted import CountedNodes
 from fl_dpftrl.strategies.selection.history import History
 from fl_dpftrl.strategies.selection.sampled import SampledNodes
@@ -16,6 +20,7 @@ KINDS = [
     (CountedNodes(Participation(4, 3), 12, None, None), 4),
     (SampledNodes(Turns(4, 0.5), 40, None, None, seed=0), 4),
     (EverySilo(40, 1), 1),
+    (Roster(Roll(Consortium(1, {name.decode(): name for name in NODES}), 0, NoStore()), 1), 1),
 ]
 pytestmark = pytest.mark.parametrize(("selection", "gap"), KINDS, ids=lambda x: type(x).__name__)
 
