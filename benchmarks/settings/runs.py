@@ -1,0 +1,61 @@
+"""One run of a task under the real strategies, with its silos or nodes in this process."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, Message, RecordDict
+
+from benchmarks.settings.layers import Arrays, Values
+from benchmarks.settings.tasks import Task
+from fl_dpftrl import Plan
+from fl_dpftrl.silos import answer
+from fl_dpftrl.simulations.network.grid import LocalGrid
+from fl_dpftrl.strategies import DPFTRL, SiloDPFTRL
+
+SILOS, _FIRST_NODE = 2, 10
+
+
+def trained(task: Task, plan: Plan, seed: int, **settings: Any) -> dict[str, Values]:
+    """The model that a run returns. `settings` are arguments of the strategy."""
+    initial = _record(task.initial(seed))
+    if task.local:
+        grid = _grid(task.population, partial(_nodes, task))
+        nodes = DPFTRL(plan, num_sampled_clients=task.cohort, seed=seed, **settings)
+        return _arrays(nodes.start(grid, initial).arrays)
+    grid = _grid(SILOS, lambda sent: [_silo(task, seed, message) for message in sent])
+    silos = SiloDPFTRL(plan, min_available_nodes=SILOS, seed=seed, **settings)
+    return _arrays(silos.start(grid, initial).arrays)
+
+
+def _grid(nodes: int, respond: Any) -> LocalGrid:
+    return LocalGrid(range(_FIRST_NODE, _FIRST_NODE + nodes), respond)
+
+
+def _silo(task: Task, seed: int, message: Message) -> Message:
+    silo = message.metadata.dst_node_id - _FIRST_NODE
+    people = np.arange(silo, task.population, SILOS)
+    return answer(
+        message,
+        ids=people,
+        gradients=lambda arrays, rows: task.gradients(arrays, people[rows]),
+        seed=seed * SILOS + silo,
+    )
+
+
+def _nodes(task: Task, sent: list[Message]) -> list[Message]:
+    nodes = np.array([message.metadata.dst_node_id - _FIRST_NODE for message in sent])
+    models = task.train(_arrays(sent[0].content.array_records["arrays"]), nodes)
+    records = (_record({key: models[key][i] for key in models}) for i in range(len(sent)))
+    return [
+        Message(RecordDict({"arrays": record}), reply_to=message)
+        for message, record in zip(sent, records, strict=True)
+    ]
+
+
+def _record(arrays: Arrays) -> ArrayRecord:
+    return ArrayRecord({key: Array(values) for key, values in arrays.items()})
+
+
+def _arrays(record: ArrayRecord) -> dict[str, Values]:
+    return {key: array.numpy() for key, array in record.items()}
