@@ -90,7 +90,9 @@ def _features(name: str, scaled: bool, *without: str) -> Values:
     table = _table(name).drop(columns=list({*_NO_FEATURES.get(name, []), *without}))
     numbers = table.filter(regex="^num_").astype(float)
     numbers = numbers.fillna(numbers.median())
+    # Unscaled numbers keep their units, but are centred: otherwise not even a tuned run learns.
+    numbers -= numbers.mean()
     if scaled:
-        numbers = ((numbers - numbers.mean()) / numbers.std()).clip(-5, 5)
+        numbers = (numbers / numbers.std()).clip(-5, 5)
     categories = pd.get_dummies(table.filter(regex="^fac_").astype(str), drop_first=True)
     return np.column_stack([numbers, categories]).astype(np.float32)

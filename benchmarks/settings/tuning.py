@@ -1,6 +1,6 @@
 """Tune the norm and the step of the named tasks, or of all, and store them in tuned.json.
 
-The momentum is 0.9, and the step is norm × rate / (1 − momentum). The norms are five multiples of
+The momentum is 0.9, and the step is norm × rate / (1 − momentum). The norms are six multiples of
 the median norm at the start, read without noise. For each, the step moves by factors of 2 until the
 score has fallen on both sides. Runs are judged on the test rows, and none of this is charged to ε,
 so a tuned run is better than a user could honestly get.
@@ -21,9 +21,9 @@ from benchmarks.settings.suite import DEVELOPMENT, EPSILONS, REPORTED
 from benchmarks.settings.tasks import Task
 from fl_dpftrl import Plan
 
-MOMENTUM, NORMS = 0.9, (0.03, 0.1, 0.3, 1, 3)
-# A comparison uses none of these seeds. The best four points get all five, and the others two.
-SEEDS = range(100, 105)
+MOMENTUM, NORMS = 0.9, (0.01, 0.03, 0.1, 0.3, 1, 3)
+# A comparison uses none of these seeds. The best four points get all eight, and the others three.
+SEEDS = range(100, 108)
 _FILE = Path(__file__).with_name("tuned.json")
 
 Score = Callable[[float, float, int], float]
@@ -49,7 +49,7 @@ def search(task: Task, score: Score) -> dict[str, float]:
         return statistics.mean(once(norm, step, seed) for seed in seeds)
 
     def judge(norm: float, power: int) -> float:
-        found[norm, 2.0**power] = mean(norm, 2.0**power, SEEDS[:2])
+        found[norm, 2.0**power] = mean(norm, 2.0**power, SEEDS[:3])
         return found[norm, 2.0**power]
 
     norms = [float(f"{median * multiple:.2g}") for multiple in NORMS]
