@@ -39,7 +39,7 @@ def chain(*layers: Layer) -> Layer:
 
 
 def dense(name: str) -> Layer:
-    """Multiply by the array `name`, and add the row `name.bias` if there is one."""
+    """Multiply by the array `name`, and add the vector `name.bias` if there is one."""
 
     def forward(arrays: Arrays, x: Values) -> tuple[Values, Backward]:
         weight, bias = arrays[name], arrays.get(f"{name}.bias")
@@ -51,7 +51,7 @@ def dense(name: str) -> Layer:
             return lambda: _times(dy, weight.mT)
 
         y = _times(x, weight)
-        return (y if bias is None else y + bias), backward
+        return (y if bias is None else y + bias[..., None, :]), backward
 
     return forward
 

@@ -66,7 +66,7 @@ def lora(classes: int) -> Model:
 
 
 def _zeros(name: str, inputs: int, outputs: int) -> dict[str, Values]:
-    shapes = {name: (inputs, outputs), f"{name}.bias": (1, outputs)}
+    shapes = {name: (inputs, outputs), f"{name}.bias": (outputs,)}
     return {key: np.zeros(shape, np.float32) for key, shape in shapes.items()}
 
 

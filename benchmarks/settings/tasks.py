@@ -119,4 +119,5 @@ def _places(features: Values) -> Values:
 
 
 def _products(factors: Factors) -> dict[str, Values]:
-    return {key: a.mT * b if a.shape[1] == 1 else a.mT @ b for key, (a, b) in factors.items()}
+    whole = {key: a.mT * b if a.shape[1] == 1 else a.mT @ b for key, (a, b) in factors.items()}
+    return {key: each[:, 0] if key.endswith(".bias") else each for key, each in whole.items()}

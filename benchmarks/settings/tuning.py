@@ -68,7 +68,8 @@ def median_norm(task: Task) -> float:
         parts = [values - arrays[key] for key, values in task.train(arrays, units).items()]
     else:
         parts = list(task.gradients(arrays, units).values())
-    return float(np.median(np.sqrt(sum(np.square(part).sum((1, 2)) for part in parts))))
+    flat = np.hstack([part.reshape(len(units), -1) for part in parts])
+    return float(np.median(np.linalg.norm(flat, axis=1)))
 
 
 def store(name: str, epsilon: int, found: dict[str, float]) -> None:
