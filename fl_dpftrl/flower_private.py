@@ -4,7 +4,11 @@ Each is an attribute of this module, and is looked up on use. So one that Flower
 only what needs it, and says so.
 """
 
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
+from importlib.metadata import version
 from inspect import signature
 from typing import Any
 
@@ -26,6 +30,7 @@ _NAMES = {
     "supercore.constant": "NOOP_FEDERATION_ID TaskType",
     "supercore.exit": "ExitCode flwr_exit",
     "supercore.exit.exit_handler": "registered_exit_handlers",
+    "supercore.fab": "Fab",
     "supercore.inflatable.inflatable_object": "get_all_nested_objects get_object_tree",
     "supercore.inflatable.inflatable_utils": "inflate_object_from_contents pull_objects",
     "supercore.object_store.in_memory_object_store": "InMemoryObjectStore",
@@ -35,6 +40,8 @@ _NAMES = {
     "superlink.grid.http_grid": "HttpGrid",
     "superlink.servicer.runtime.runtime_handlers": "confirm_message_received get_nodes "
     "pull_messages pull_object push_messages push_object",
+    "supernode.cli.flower_supernode": "_parse_supernode_lifespan_config flower_supernode",
+    "supernode.start_client_internal": "_init_connection",
 }
 _HOMES = {name: f"flwr.{home}" for home, names in _NAMES.items() for name in names.split()}
 
@@ -87,6 +94,30 @@ def act_as_server(run_id: int) -> None:
 def set_message_id(message: Any, message_id: str) -> None:
     """As Flower's own grids do it: the id has no setter."""
     message.metadata.__dict__["_message_id"] = message_id
+
+
+def supernode_config(arguments: Sequence[str]) -> Any:
+    """What `flower-supernode` makes of its arguments."""
+    # Another version could keep every name, and have a new way to bring code to a node.
+    if not (found := version("flwr")).startswith("1.42."):
+        raise ValueError(f"A silo's guard was checked with Flower 1.42 alone, and this is {found}.")
+    sys.argv = ["flower-supernode", *arguments]
+    return __getattr__("_parse_supernode_lifespan_config")()
+
+
+def run_supernode(config: Any, wrap: Callable[[Any], Any]) -> None:
+    """Be that SuperNode, whose connection to the SuperLink is what `wrap` makes of it."""
+    connect = __getattr__("_init_connection")
+
+    @contextmanager
+    def wrapped(**arguments: Any) -> Iterator[Any]:
+        with connect(**arguments) as connection:
+            yield wrap(connection)
+
+    ours = {"_init_connection": wrapped, "_parse_supernode_lifespan_config": lambda: config}
+    for name, function in ours.items():
+        setattr(import_module(_HOMES[name]), name, function)
+    __getattr__("flower_supernode")()
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from fl_dpftrl.cli.compare import compare
 from fl_dpftrl.cli.export import export
 from fl_dpftrl.cli.plan import plan
 from fl_dpftrl.cli.silo import silo
+from fl_dpftrl.cli.silo_apps import approve, run, unpack, withdraw
 from fl_dpftrl.cli.simulate import simulate
 from fl_dpftrl.cli.status import status
 from fl_dpftrl.cli.study import study
@@ -27,6 +28,8 @@ app = typer.Typer(
 )
 for command in (plan, simulate, compare, study, total, status, export, audit, theory):
     app.command()(command)
+for command in (unpack, approve, withdraw, run):
+    silo.command()(command)
 app.add_typer(silo, name="silo")
 
 _SIMULATION_EXTRA = {

@@ -124,6 +124,7 @@ def _print_status(report: Mapping[str, Any]) -> None:
         f"digest {joined['digest']}"
         if joined
         else "Consortium: none, so the server is trusted with this silo's sums",
+        f"Approved apps: {', '.join(report['approved']) or 'none'}",
         *(
             f"{word.capitalize()}: ε = {report[f'epsilon_{word}']:.6g} at δ = "
             f"{report[f'delta_{word}']:g}"
