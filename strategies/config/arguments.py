@@ -115,7 +115,7 @@ def _of_a_consortium(
         raise ValueError(f"A consortium refuses fraction_evaluate. {USE_SCORE}")
     settings = replace(settings, consortium=consortium.digest)
     store = _store(plan, settings, given["state_dir"])
-    roll = Roll(consortium, settings.patience.full_timeout, store)
+    roll = Roll(consortium, settings.patience, store)
     roster = Roster(roll, _fewest(count, given))
     return Run(plan, settings, roster, Shares(roll, roster), store), roll
 

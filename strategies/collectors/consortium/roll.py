@@ -7,7 +7,7 @@ import math
 import socket
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,15 +20,17 @@ from fl_dpftrl.silos.consortium import masks
 from fl_dpftrl.silos.consortium.calls import Call
 from fl_dpftrl.silos.folder.membership import Consortium
 from fl_dpftrl.strategies.collectors.consortium import requests
+from fl_dpftrl.strategies.collectors.consortium.pace import Pace
 from fl_dpftrl.strategies.run.operator_log import log, shortened
 from fl_dpftrl.strategies.run.state import TrainingState
 from fl_dpftrl.strategies.run.store import Store
 from fl_dpftrl.strategies.selection.history import Nodes
+from fl_dpftrl.strategies.selection.waiting import Patience
 from fl_dpftrl.strategies.transport.exchange import exchange
 from fl_dpftrl.strategies.transport.messages import Batch, Envelope
 
 STRANGER = "it is no silo of this consortium"
-_ASKS = 3
+_ASKS, _NAMES_SHOWN = 3, 10
 _POLL_SECONDS, _LONGEST_PAUSE = 0.25, 600.0
 _FAREWELL_SECONDS = 120.0
 
@@ -57,15 +59,14 @@ class Greeting:
 
 
 class Roll:
-    """The courier of a consortium. It waits `patience` seconds for a silo to come back."""
+    """The courier of a consortium. A request waits `patience.timeout` for a silo to come back."""
 
-    def __init__(self, consortium: Consortium, patience: float, store: Store) -> None:
+    def __init__(self, consortium: Consortium, patience: Patience, store: Store) -> None:
         self.consortium, self._patience, self._store = consortium, patience, store
         self.members: dict[int, Member] = {}
         self.refusals: dict[int, str] = {}
         self._greet_after: dict[int, float] = {}
-        self._slowest = math.inf
-        """The longest that silos have taken to answer a greeting, if any have."""
+        self._pace, self._silent = Pace(), set[int]()
         self._greeting: tuple[Call, Envelope] | None = None
 
     def connected(self, grid: Grid, state: TrainingState, envelope: Envelope) -> Nodes:
@@ -88,14 +89,15 @@ class Roll:
         """The same request gets the same bytes again, so asking again is free."""
         if batch is None:
             raise RuntimeError("A consortium's silos answer only a round that is configured.")
-        owing = {self.members[node].name for node in batch.node_ids if node in self.members}
-        messages = list(messages)
+        # A stored request can name a silo that has not come back since the server stopped.
+        owing = set(Call.of(batch.messages[0]).roster if batch.messages else ())
+        messages, seconds = list(messages), math.inf if timeout is None else timeout
         for attempt in range(1, _ASKS + 1):
             asked = {
                 m.metadata.dst_node_id: self.members.get(m.metadata.dst_node_id) for m in messages
             }
             self._awaiting(owing)
-            for reply in exchange(grid, messages, timeout):
+            for reply in self._replies(grid, batch, messages, seconds, owing):
                 if batch.answers(reply) and (member := asked.pop(reply.metadata.src_node_id, None)):
                     owing.discard(member.name)
                     self._awaiting(owing)
@@ -105,10 +107,12 @@ class Roll:
                 self.members.pop(node, None)
             if not owing or attempt == _ASKS:
                 break
-            log.warning("Waiting to ask %s again.", ", ".join(sorted(owing)))
+            log.warning(
+                "Waiting to ask %s again, for up to %g s.", _listed(owing), self._patience.timeout
+            )
             if not (messages := [batch.again(node) for node in self._returned(grid, owing)]):
                 break
-        self._awaiting(set())
+        self._awaiting(())
 
     def farewell(self, grid: Grid, state: TrainingState, envelope: Envelope) -> str | None:
         """A silo that is away now can close the run itself."""
@@ -130,59 +134,88 @@ class Roll:
 
     def _returned(self, grid: Grid, owing: set[str]) -> list[int]:
         """The nodes of those silos, once all are back or the wait is over."""
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._patience.timeout
         while True:
             self._call(grid)
             back = {m.name: node for node, m in self.members.items() if m.name in owing}
             if back.keys() == owing or time.monotonic() >= deadline:
                 return list(back.values())
+            self._awaiting(owing - back.keys())
             time.sleep(_POLL_SECONDS)
 
     def _call(self, grid: Grid) -> None:
-        online = set(grid.get_node_ids())
-        self.members = {node: m for node, m in self.members.items() if node in online}
-        self.refusals = {node: why for node, why in self.refusals.items() if node in online}
+        online = self._online(grid)
         now, before = time.monotonic(), set(self.members)
         self._greet(grid, [n for n in online - before if self._greet_after.get(n, 0) <= now])
         # A silo that has restarted leaves its old id behind for a while. Only a twin answers.
         doubled = self.doubled
         if before != set(self.members):
             self._greet(grid, [n for n in before if self.members[n].name in doubled])
+        self._online(grid)  # A node that died before its greeting has refused nothing.
+
+    def _online(self, grid: Grid) -> set[int]:
+        """All that is known of the other nodes is forgotten, since they come back as new."""
+        online = set(grid.get_node_ids())
+        self.members = {node: m for node, m in self.members.items() if node in online}
+        self.refusals = {node: why for node, why in self.refusals.items() if node in online}
+        self._greet_after = {node: t for node, t in self._greet_after.items() if node in online}
+        self._silent &= online
+        return online
 
     def _greet(self, grid: Grid, nodes: list[int]) -> None:
         if not (nodes and self._greeting):
             return
         greeting, envelope = Greeting(self.consortium, self._greeting[0]), self._greeting[1]
         batch = envelope.batch(greeting.call.server_round, greeting.call.entries(), sorted(nodes))
-        self._awaiting(self.consortium.keys.keys() - {m.name for m in self.members.values()})
-        timeout, began = (
-            math.inf if envelope.timeout is None else envelope.timeout,
-            time.monotonic(),
-        )
-        if self._greet_after.keys() >= {*nodes}:  # Or a node that hangs would hold up every round.
-            timeout = min(timeout, self._patience + 3 * self._slowest)
-        answers = dict(batch.first_replies(exchange(grid, batch.messages, timeout)))
-        took = time.monotonic() - began
-        if answers.keys() >= {*nodes}:
-            self._slowest = took if self._slowest == math.inf else max(self._slowest, took)
-        self._awaiting(set())
+        unmet = self.consortium.keys.keys() - {m.name for m in self.members.values()}
+        timeout = math.inf if envelope.timeout is None else envelope.timeout
+        if self._silent >= {*nodes}:  # Or a node that hangs would hold up every round.
+            timeout = min(timeout, self._patience.full_timeout + 3 * self._pace.slowest)
+        began, answers = time.monotonic(), dict[int | str, Member | str]()
+        self._awaiting(unmet)
+        replies = self._replies(grid, batch, list(batch.messages), timeout, unmet)
+        for sender, content in batch.first_replies(replies):
+            reason = content if isinstance(content, str) else STRANGER
+            answers[sender] = answer = greeting.member(content) or reason
+            if isinstance(answer, Member):
+                unmet.discard(answer.name)
+                self._awaiting(unmet)
+        self._awaiting(())
+        pause = min(10 * (time.monotonic() - began), _LONGEST_PAUSE)
         for node in nodes:
-            content = answers.get(node, "it did not answer in time")
+            answer = answers.get(node, "it did not answer in time")
             known = self.refusals.pop(node, None)
-            if member := greeting.member(content):
-                self.members[node] = member
+            if isinstance(answer, Member):
+                self.members[node] = answer
                 continue
             self.members.pop(node, None)
-            reason = content if isinstance(content, str) else STRANGER
-            self.refusals[node] = f"Node {node}: {shortened(reason, 600)}"
-            self._greet_after[node] = time.monotonic() + min(10 * took, _LONGEST_PAUSE) * bool(
-                known
-            )
+            self.refusals[node] = f"Node {node}: {shortened(answer, 600)}"
+            self._greet_after[node] = time.monotonic() + pause * bool(known)
             if self.refusals[node] != known:
                 log.warning("%s", self.refusals[node])
 
-    def _awaiting(self, names: set[str]) -> None:
-        self._store.waiting(f"for {', '.join(sorted(names)[:10])} to answer" if names else None)
+    def _replies(
+        self, grid: Grid, batch: Batch, messages: list[Message], timeout: float, awaited: set[str]
+    ) -> Iterator[Message]:
+        """The caller takes silos out of `awaited` as they answer."""
+
+        def late(nodes: set[int], seconds: float) -> None:
+            who = _listed(awaited) or f"node {min(nodes)}"
+            log.warning("No answer from %s in %.0f s. Asking again.", who, seconds)
+
+        self._silent |= {message.metadata.dst_node_id for message in messages}
+        for reply in self._pace.replies(grid, batch, messages, timeout, late):
+            self._silent.discard(reply.metadata.src_node_id)
+            yield reply
+            del reply
+
+    def _awaiting(self, names: Collection[str]) -> None:
+        self._store.waiting(f"for {_listed(names)} to answer" if names else None)
+
+
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + more
 
 
 def _subject(call: Call) -> tuple[Any, ...]:
