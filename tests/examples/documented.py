@@ -16,15 +16,20 @@ CHECKOUT = EXAMPLES.parent
 EPSILON = 5000.0
 
 
+def commands_of(page):
+    """The first `console` block under each heading of a how-to guide."""
+    text = (CHECKOUT / "docs/how-to" / page).read_text()
+    return dict(
+        re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?```console\n(.*?)\n```", text, re.M | re.S)
+    )
+
+
 class Deployment:
     def __init__(self, servers):
         self.servers = servers
         self.nodes = {}
         self.link_port, self.proxy_port, *self._node_ports = free_ports(5)
-        page = (CHECKOUT / "docs/how-to/deployment.md").read_text()
-        self._blocks = dict(
-            re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?```console\n(.*?)\n```", page, re.M | re.S)
-        )
+        self._blocks = commands_of("deployment.md")
         servers.environment["CHECKOUT"] = str(CHECKOUT)
         servers.environment["PATH"] += ":/usr/sbin"
 
