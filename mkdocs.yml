@@ -35,6 +35,7 @@ nav:
   - Start: index.md
   - contents.md
   - Tutorials:
+      - tutorials/start.md
       - Many devices: tutorials/devices.md
       - A few hospitals: tutorials/hospitals.md
   - How-to guides:
@@ -46,6 +47,8 @@ nav:
       - how-to/apps.md
       - how-to/ray.md
       - how-to/deployment.md
+      - how-to/consortium.md
+      - how-to/joining.md
       - how-to/state.md
       - how-to/secure-aggregation.md
       - how-to/audit.md

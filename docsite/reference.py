@@ -113,14 +113,21 @@ def _signature(value: Any) -> str:
 
 def _commands() -> Iterator[str]:
     yield "# Command options"
-    group: Any = typer.main.get_command(app)
-    for name, command in group.commands.items():
+    for name, command in _leaves(typer.main.get_command(app)):
         yield f"## `fl-dpftrl {name}`"
         yield inspect.cleandoc(command.help or "")
         if name == "simulate":
             yield "It takes the options of `compare`."
         else:
             yield _table("Options", dict(_option(each, command) for each in command.params))
+
+
+def _leaves(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from _leaves(command, f"{prefix}{name} ")
+        else:
+            yield prefix + name, command
 
 
 def _option(option: click.Parameter, command: Any) -> tuple[str, str]:

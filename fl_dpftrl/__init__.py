@@ -7,11 +7,15 @@ if TYPE_CHECKING:
     from fl_dpftrl.plans.composition import total_epsilon
     from fl_dpftrl.plans.plan import Plan
     from fl_dpftrl.plans.planning import make_plan
+    from fl_dpftrl.questions.scores import Scores
+    from fl_dpftrl.questions.statistics import Statistics
 
-__all__ = ["Plan", "make_plan", "total_epsilon"]
+__all__ = ["Plan", "Scores", "Statistics", "make_plan", "total_epsilon"]
 
 _HOMES = {
     "Plan": "fl_dpftrl.plans.plan",
+    "Scores": "fl_dpftrl.questions.scores",
+    "Statistics": "fl_dpftrl.questions.statistics",
     "make_plan": "fl_dpftrl.plans.planning",
     "total_epsilon": "fl_dpftrl.plans.composition",
 }

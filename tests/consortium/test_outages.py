@@ -97,7 +97,9 @@ def test_a_killed_silo_is_awaited_by_name_for_as_long_as_a_restart_takes(
     once(members, lambda message: round_asked(message) == 2, lambda m: dies(members, m))
     run(members, state_dir=tmp_path / "state")
     assert awaited == ["for s1 to answer"]
+    assert "Waiting to ask s1 again, for up to 60 s. 'Node Unavailable'" in caplog.text
     assert "void" not in caplog.text
+    assert "counted as zero" not in caplog.text
 
 
 def test_the_dead_id_of_a_restarted_silo_is_no_refusal_of_the_run(members, clock):

@@ -3,54 +3,62 @@
 A block whose first line is a comment with a path is saved there, and an `sh` block is run.
 """
 
-import json
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.servers import Servers
 
 pytestmark = pytest.mark.slow
 
 TUTORIALS = Path(__file__).parents[2] / "docs" / "tutorials"
-BLOCK = re.compile(r"^```(python|toml|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-def follow(page, servers, folder):
-    """Returns what each `sh` block printed."""
+def follow(name, folder):
+    """Returns what each `sh` block printed, after the one that makes the app's folder."""
+    text = "".join((TUTORIALS / page).read_text() for page in ("start.md", name))
     printed = []
-    for language, code in BLOCK.findall(page.read_text()):
-        if language == "sh":
-            script = f"cd '{folder}'\nexec 2>&1\n{code}"
-            printed.append(servers.call("bash", "-euo", "pipefail", "-c", script))
-        else:
-            file = folder / code.splitlines()[0].removeprefix("# ")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(code)
-    return printed
-
-
-@pytest.mark.parametrize(
-    ("name", "unit", "epsilon", "warned", "least_accuracy"),
-    [("devices", "one node", 4, True, 0.75), ("hospitals", "one person", 3, False, 0.85)],
-)
-def test_a_tutorial_ends_with_a_private_model_and_its_statement(
-    name, unit, epsilon, warned, least_accuracy, tmp_path
-):
-    folder = tmp_path / name
-    with Servers(tmp_path) as servers:
+    with Servers(folder) as servers:
         servers.start_superlink(simulation=True)
-        printed = follow(TUTORIALS / f"{name}.md", servers, folder)
+        for language, code in BLOCK.findall(text):
+            if language == "sh":
+                printed.append(servers.call("bash", "-euo", "pipefail", "-c", f"exec 2>&1\n{code}"))
+            else:
+                (folder / code.splitlines()[0].removeprefix("# ")).write_text(code)
     print(*printed, sep="\n")
-    sizing, _, _, rehearsal, run, _ = printed
+    return printed[1:]
 
-    assert ("Warning:" in sizing) == warned
+
+def check_the_end(folder, rehearsal, unit, epsilon):
     assert "every reply was usable" in rehearsal
     assert "Round 1/" not in rehearsal
-    assert float(re.findall(r"'accuracy': ([\d.]+)", run)[-1]) > least_accuracy
-    assert sorted(np.load(folder / "model.npz")) == ["bias", "weight"]
-    exported = (folder / "model.statement.json").read_text()
-    assert unit in exported
-    assert f'"epsilon": {epsilon}' in json.dumps(json.loads(exported))
+    saved, exported = torch.load(folder / "model.pt"), np.load(folder / "model.npz")
+    assert sorted(exported) == ["bias", "weight"]
+    assert all(np.array_equal(saved[key], exported[key]) for key in exported)
+    statement = (folder / "model.statement.json").read_text()
+    assert unit in statement
+    assert f'"epsilon": {epsilon}' in statement
+    assert {file.suffix for file in (folder / "app").glob("*.*")} == {".py", ".toml"}
+
+
+def test_the_devices_end_with_a_private_model_and_its_statement(tmp_path):
+    sizing, _, _, rehearsal, run, _ = follow("devices.md", tmp_path)
+    check_the_end(tmp_path, rehearsal, "one node", 4)
+    assert "Warning:" in sizing
+    assert float(re.findall(r"'accuracy': ([\d.]+)", run)[-1]) > 0.75
+
+
+def test_the_hospitals_end_with_a_model_card_and_predict_from_the_exported_files(tmp_path):
+    _, _, sizing, _, _, rehearsal, run, status, _, risks = follow("hospitals.md", tmp_path)
+    check_the_end(tmp_path, rehearsal, "The server is NOT trusted", 1)
+    assert torch.load(tmp_path / "fedavg.pt")["weight"][0, 0] > 0.5  # Age.
+    assert "Warning:" not in sizing
+    assert float(re.findall(r"auc +([\d.]+)", run)[-1]) > 0.76
+    assert "Left: ε = 2" in status
+    assert "creatinine" in (tmp_path / "model.card.html").read_text()
+    young, old = map(float, re.findall(r"[\d.]+", risks))
+    assert young < 0.2 < 0.7 < old

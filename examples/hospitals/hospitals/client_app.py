@@ -1,28 +1,52 @@
-"""What runs in each hospital. `answer` draws the patients, and clips each one's gradient."""
+"""What runs in each hospital. `answer` charges the run, sums over patients, adds noise and masks."""
 
+from typing import Any
+
+import pandas as pd
+import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from fl_dpftrl.frameworks import pytorch
-from fl_dpftrl.silos import answer
-from hospitals.model import make_model
-from hospitals.patients import hospital_patients
+from fl_dpftrl.silos import answer, statistics
+from hospitals.task import COLUMNS, make_model
 
 app = ClientApp()
 
 
+@app.query()
+def query(message: Message, context: Context) -> Message:
+    table, folder = own(context)
+    return answer(message, ids=table["id"], table=table[list(COLUMNS)], folder=folder)
+
+
 @app.train()
 def train(message: Message, context: Context) -> Message:
+    table, folder = own(context)
+    model, dataset = prepared(message, table)
+    gradients = pytorch.gradients(model, nn.BCEWithLogitsLoss(), dataset)
+    return answer(message, ids=table["id"], gradients=gradients, folder=folder)
+
+
+@app.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    table, folder = own(context)
+    predictions = pytorch.predictions(*prepared(message, table))
+    return answer(message, ids=table["id"], predictions=predictions, folder=folder)
+
+
+def own(context: Context) -> tuple[Any, str]:
+    """The hospital's table and its folder. As text, no cell changes how another is read."""
     node = context.node_config
-    patients = hospital_patients(int(node["partition-id"]), int(node["num-partitions"]))
-    dataset = TensorDataset(patients.features, patients.died)
-    return answer(
-        message,
-        ids=patients.ids,
-        gradients=pytorch.gradients(make_model(), nn.BCEWithLogitsLoss(), dataset),
-        max_epsilon=float(node["max-epsilon"]) if "max-epsilon" in node else None,
-        # Only a study sets this key, so that its runs repeat.
-        seed=int(node["study-seed"]) if "study-seed" in node else None,
-    )
+    if "dpftrl-folder" in node:
+        return pd.read_csv(node["table"], dtype=str), str(node["dpftrl-folder"])
+    folder = f"{context.run_config['simulation']}/hospital-{node['partition-id']}"
+    return pd.read_csv(f"{folder}.csv", dtype=str), folder
+
+
+def prepared(message: Message, table: Any) -> tuple[nn.Module, TensorDataset]:
+    facts = statistics(message)
+    died = torch.tensor((table["died"] == "1").to_numpy(), dtype=torch.float32)[:, None]
+    return make_model(facts.feature_count), TensorDataset(torch.tensor(facts.encode(table)), died)

@@ -96,8 +96,12 @@ class Roll:
             asked = {
                 m.metadata.dst_node_id: self.members.get(m.metadata.dst_node_id) for m in messages
             }
+            errors: list[Message] = []
             self._awaiting(owing)
             for reply in self._replies(grid, batch, messages, seconds, owing):
+                if reply.has_error():
+                    errors.append(reply)
+                    continue
                 if batch.answers(reply) and (member := asked.pop(reply.metadata.src_node_id, None)):
                     owing.discard(member.name)
                     self._awaiting(owing)
@@ -108,11 +112,15 @@ class Roll:
             if not owing or attempt == _ASKS:
                 break
             log.warning(
-                "Waiting to ask %s again, for up to %g s.", _listed(owing), self._patience.timeout
+                "Waiting to ask %s again, for up to %g s. %s",
+                *(_listed(owing), self._patience.timeout),
+                shortened(errors[0].error.reason or "") if errors else "No reply came.",
             )
             if not (messages := [batch.again(node) for node in self._returned(grid, owing)]):
                 break
         self._awaiting(())
+        if owing:  # An error that a repeat has made good is no problem of the round.
+            yield from errors
 
     def farewell(self, grid: Grid, state: TrainingState, envelope: Envelope) -> str | None:
         """A silo that is away now can close the run itself."""
