@@ -131,7 +131,7 @@ def _of_a_consortium(
         settings, consortium=consortium.digest, excess=count / max(1, count - consortium.colluders)
     )
     store = _store(plan, settings, given["state_dir"])
-    roll = Roll(consortium, settings.patience.full_timeout, store)
+    roll = Roll(consortium, settings.patience, store)
     roster = Roster(roll, max(_fewest(count, given)))
     return Run(plan, settings, roster, Shares(roll, roster), store), roll
 
