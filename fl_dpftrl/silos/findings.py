@@ -12,7 +12,15 @@ from fl_dpftrl.aggregation.randomness import keystream, new_key, sample
 from fl_dpftrl.silos.choosing import People, Table
 from fl_dpftrl.silos.computing.forms import on_host, only
 from fl_dpftrl.silos.computing.slots import Call
-from fl_dpftrl.silos.computing.sources import Adapter, Arrays, Gradients, Source, source_of
+from fl_dpftrl.silos.computing.sources import (
+    CONSTANT_LOSS,
+    Adapter,
+    Arrays,
+    Gradients,
+    Review,
+    Source,
+    source_of,
+)
 from fl_dpftrl.silos.computing.summing import GradientSum
 from fl_dpftrl.silos.own_log import NOT_COVERED, log
 from fl_dpftrl.silos.protocol import Findings, Request
@@ -30,7 +38,16 @@ _REMEMBERS = (
     "A row's gradient changed when it was asked for again. If the model, the loss or the data set "
     "remembers earlier rows, or draws from a generator of its own, that can break the guarantee."
 )
+_VANISH = f"Every gradient that was tried is zero, or as good as zero. {CONSTANT_LOSS}"
+_FEW_IDS = (
+    "The silo has almost no ids: its rows belong to one person, or to a handful. Rows with equal "
+    "ids count once, so give each person's own id, and not that of a site or a group."
+)
 _REHEARSED_PEOPLE = 32
+# Fewer people than this are a handful, if they have as many rows each.
+_HANDFUL = 10
+# What rounding leaves of a gradient that is zero on paper, with features in the hundreds.
+_VANISHED = 1e-4
 # Above the rounding of bfloat16, and far below what dividing by the number of rows does.
 _SAME = 0.05
 # A GPU may add in another order each time.
@@ -38,6 +55,8 @@ _REPEATED = 1e-3
 
 
 def log_failures(table: Table, total: GradientSum) -> None:
+    if len(total.norms) >= _HANDFUL and total.is_below(_VANISHED):
+        log.error("%s This silo adds nothing to the round. %s", NOT_COVERED, _VANISH)
     if table.rows_without_id:
         log.warning("%s %d of %d %s.", NOT_COVERED, table.rows_without_id, len(table.ids), _NO_ID)
     if total.first_failure:
@@ -62,6 +81,7 @@ def rehearse(
     rows = table.people[sample(new_key(None), count, min(count, _REHEARSED_PEOPLE))]
     tags = (keystream(new_key(None), len(rows)) >> 2).astype(np.int64)
     people = People(rows[:, None], tags[:, None])
+    errors, warnings = list[str](), list[str]()
     with source_of(gradients, arrays, request, len(ids), new_key(None)) as source:
         total.add(source, people)
         working = (
@@ -70,15 +90,20 @@ def rehearse(
             if not total.failed or _works(source, request, arrays, people[[i]])
         )
         pair = sorted(itertools.islice(working, 2), key=rows.__getitem__)
-        errors, warnings = (
-            _dependence(source, people[pair], source.width(request), isinstance(gradients, Adapter))
-            if len(pair) == 2
-            else ([], [])
-        )
+        if count > 1:
+            errors, warnings = map(list, source.review(Call.alone(rows, tags)))
+        if not errors and len(total.norms) > 1 and total.is_below(_VANISHED):
+            errors.append(_VANISH)
+        if not errors and len(pair) == 2:
+            is_adapter = isinstance(gradients, Adapter)
+            found = _dependence(source, people[pair], source.width(request), is_adapter)
+            errors, warnings = list(found.errors), [*warnings, *found.warnings]
     log_failures(table, total)
 
     if not count:
         errors.append("The silo has no row with a string or integer as its id.")
+    elif count == 1 or count < min(_HANDFUL, (len(ids) - table.rows_without_id) / _HANDFUL):
+        errors.append(_FEW_IDS)
     if 2 * table.rows_without_id > len(ids) and count:
         errors.append(f"Most {_NO_ID}.")
     elif table.rows_without_id:
@@ -107,9 +132,7 @@ def _works(source: Source, request: Request, arrays: Arrays, person: People) -> 
     return not trial.failed
 
 
-def _dependence(
-    source: Source, pair: People, width: int, repeatable: bool
-) -> tuple[list[str], list[str]]:
+def _dependence(source: Source, pair: People, width: int, repeatable: bool) -> Review:
     """Errors and warnings from a row's gradient alone, after another row, and beside it."""
 
     def last(call: Call) -> Any:
@@ -125,9 +148,9 @@ def _dependence(
     except Exception as error:
         log.exception("%s gradients failed for a single row.", NOT_COVERED)
         kind = type(error).__name__
-        return [f"gradients raised {kind} for a single row, and must accept one."], []
+        return Review([f"gradients raised {kind} for a single row, and must accept one."])
     if repeatable and differ(alone, again, _REPEATED):
-        return [], [_REMEMBERS]
+        return Review(warnings=[_REMEMBERS])
     # The earlier row takes the last slot, which also finds a function that sorts its rows.
     width = max(2, width)
     calls = (
@@ -140,5 +163,5 @@ def _dependence(
         divided = differ(alone, copied, _SAME) and not differ(alone, width * copied, _SAME)
         if divided or differ(copied, beside, 0):
             steady = all(map(np.array_equal, (copied, beside), map(last, calls)))
-            return [_MIXES] if steady and np.array_equal(alone, again) else [], []
-    return [], []
+            return Review([_MIXES] if steady and np.array_equal(alone, again) else [])
+    return Review()

@@ -21,6 +21,10 @@ _WORDS = 8 + 624
 Result = TypeVar("Result")
 
 
+class DrawsError(RuntimeError):
+    """The work drew from a global generator."""
+
+
 @contextmanager
 def restored() -> Iterator[None]:
     """Give the app its generators back as they were."""
@@ -67,7 +71,7 @@ class Tripwire:
         if "torch" in sys.modules and not had_torch:  # Its generator was not watched.
             return self.run(work)
         if _next_values() != self._first:
-            raise RuntimeError(
+            raise DrawsError(
                 "The code draws from a global random generator, which people must not share."
             )
         return result

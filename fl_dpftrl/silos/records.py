@@ -17,7 +17,7 @@ from fl_dpftrl.parts.cells import column_of
 from fl_dpftrl.parts.contract import Part, Units
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.silos import choosing, findings, protocol
-from fl_dpftrl.silos.computing.predicting import Predictions, predict
+from fl_dpftrl.silos.computing.predicting import Predictions, model_of, predict
 from fl_dpftrl.silos.computing.sources import Arrays, Gradients, source_of
 from fl_dpftrl.silos.computing.summing import GradientSum
 
@@ -105,6 +105,10 @@ class Records:
                 self.gradients, task.models[0], task.request, len(self.ids), new_key(None)
             ):
                 pass
+        if self.predictions is not None and task.request.kind == "scores":
+            for arrays in task.models:
+                with model_of(self.predictions, arrays, task.request, len(self.ids), new_key(None)):
+                    pass
 
     def total(self, task: Task) -> Doubles:
         """The clipped gradients' sum, if it is a round, and then the parts' totals."""
@@ -157,9 +161,10 @@ class Records:
         assert self.predictions is not None
         held, secrets = choosing.draw(table, task.request, derive(key, "coins"))
         groups = list(choosing.rows_of(table, held, secrets, self.max_rows, derive(key, "rows")))
+        rows = len(self.ids)
         found = [
-            predict(self.predictions, arrays, task.request, groups, derive(key, "model", place))
-            for place, arrays in enumerate(task.models)
+            predict(self.predictions, arrays, task.request, rows, groups, derive(key, "model", n))
+            for n, arrays in enumerate(task.models)
         ]
         # Rows go together only with lines as long as their own, so none changes another's meaning.
         alike = defaultdict[tuple[int, ...], list[tuple[int, float]]](list)
@@ -168,8 +173,8 @@ class Records:
                 alike[tuple(len(own[row]) for own in found)].append((row, 1 / people.rows.shape[1]))
         for weighted in alike.values():
             for start in range(0, len(weighted), _ROWS_AT_A_TIME):
-                rows, weights = zip(*weighted[start : start + _ROWS_AT_A_TIME], strict=True)
-                lines = [np.array([own[row] for row in rows]) for own in found]
+                some, weights = zip(*weighted[start : start + _ROWS_AT_A_TIME], strict=True)
+                lines = [np.array([own[row] for row in some]) for own in found]
                 predicted = [own[:, 1:] for own in lines]
                 yield Units(np.array(weights), predicted=predicted, observed=lines[0][:, 0])
 

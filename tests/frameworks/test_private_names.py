@@ -5,7 +5,7 @@ import pytest
 
 import fl_dpftrl.frameworks
 
-FILES = sorted(Path(fl_dpftrl.frameworks.__file__).parent.glob("*/*.py"))
+FILES = sorted(Path(fl_dpftrl.frameworks.__file__).parent.glob("*/**/*.py"))
 
 
 def private_names(path):

@@ -129,7 +129,7 @@ def pooling(layer, x):
 def test_later_calls_play_the_first_ones_kernels_on_their_own_rows(call, caplog):
     passes = []
     model = Around(nn.Linear(4, 3), lambda *given: passes.append(1) or call(*given))
-    dataset = TensorDataset(torch.randn(40, 4), torch.randn(40))
+    dataset = list(zip(torch.randn(40, 4), torch.randn(40), strict=True))
     gradients = pytorch.gradients(model, torch.mul, dataset, batch_size=4)
     total = sum_of(pytorch.arrays(model), range(40), gradients)
     assert (len(passes), caplog.text) == (1, "")
@@ -164,3 +164,19 @@ def test_cross_entropy_is_pytorchs_own(reduction, options):
     dataset = models.labelled(torch.randn(12, 4))
     total = sum_of(pytorch.arrays(model), range(12), pytorch.gradients(model, loss, dataset))
     assert agree(total, sum(one_by_one(model, loss, dataset)), 1e-5)
+
+
+@pytest.mark.parametrize("copy", [lambda x: x.double(), lambda x: x.mT.reshape(1, 4)])
+def test_a_copy_that_passes_for_a_view_does_not_give_later_calls_the_recorded_rows(copy):
+    """In inference mode, `to` and `reshape` reach the tape whole, and say that they are views."""
+
+    def call(layer, x):
+        with torch.inference_mode():
+            features = copy(x)
+        return layer(features.float().flatten(1).clone())
+
+    model = Around(nn.Linear(4, 3), call)
+    dataset = TensorDataset(torch.randn(40, 2, 2), torch.randn(40))
+    gradients = pytorch.gradients(model, torch.mul, dataset, batch_size=4)
+    total = sum_of(pytorch.arrays(model), range(40), gradients)
+    assert agree(total, sum(one_by_one(model, torch.mul, dataset)), 1e-5)

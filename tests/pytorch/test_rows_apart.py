@@ -509,7 +509,7 @@ def test_a_value_on_which_a_gpu_would_assert_never_reaches_the_device(
         return func(*args, **kwargs or {})
 
     monkeypatch.setattr(DeviceContext, "__torch_function__", watch)
-    model, dataset = nn.Linear(2, 3), TensorDataset(torch.ones(2, 2), torch.tensor(targets))
+    model, dataset = nn.Linear(2, 3), [(torch.ones(2), y) for y in torch.tensor(targets)]
     with torch.device("cpu"):
         total = sum_of(pytorch.arrays(model), [1, 2], pytorch.gradients(model, loss, dataset))
     assert total.any()

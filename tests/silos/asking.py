@@ -5,8 +5,9 @@ from contextlib import nullcontext
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, RecordDict
 
-from fl_dpftrl.silos import answer
+from fl_dpftrl.silos import answer, choosing
 from fl_dpftrl.silos.computing.forms import Dense
+from fl_dpftrl.silos.computing.predicting import predict
 from fl_dpftrl.silos.computing.sources import Adapter, Source
 from fl_dpftrl.silos.protocol import Request, read_rehearsal, read_sum
 from fl_dpftrl.silos.sealing import Opener
@@ -51,6 +52,21 @@ def sum_of(arrays, ids, gradients, *, keys=None, silo=None, **options):
 def rehearsal_of(arrays, ids, gradients, **options):
     message = message_with(arrays, request_of(arrays, rehearsal=True, **options).entries())
     return read_rehearsal(answer(message, ids=ids, gradients=gradients).content, OPENER)
+
+
+def predicted_by(arrays, ids, predictions, task, **options):
+    """By row, the observed value and then the predictions, when as good as everyone is held out."""
+    held_out = {"kind": "scores", "task": task, "holdout": 1 - 1e-12, "holdout_key": bytes(32)}
+    request, key = request_of((), **held_out | options), bytes(32)
+    table = choosing.Table.of(ids, request)
+    groups = list(choosing.rows_of(table, *choosing.draw(table, request, key), 64, key))
+    arrays = {name: x.numpy() for name, x in message_with(arrays, {}).content["arrays"].items()}
+    return predict(predictions, arrays, request, len(ids), groups, key)
+
+
+def lines_of(arrays, predictions, task, rows):
+    found = predicted_by(arrays, list(range(rows)), predictions, task)
+    return np.array([found[row] for row in range(rows)])
 
 
 def clipped_sum(gradients, ids, clipping_norm):

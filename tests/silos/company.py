@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.silos.asking import predicted_by
+
 ROWS = 96
 # People with 1, 2, 3 and 20 rows, whose rows lie apart.
 MIXED = np.random.default_rng(0).permutation(
@@ -40,3 +42,19 @@ def assert_apart(total, ids=range(ROWS), **request):
     assert everyone.any()
     for some in (ids == ids[0], ids % 2 == 0, ids % 16 == 3):
         assert np.linalg.norm(everyone - among(some) - among(~some)) < 1e-10
+
+
+def assert_predicted_apart(arrays, predictions, task, ids=range(ROWS)):
+    """Each row's line has the same bytes whoever else is there. Returns the rows with NaN."""
+    ids = np.asarray(ids)
+
+    def among(present):
+        named = [person if there else None for person, there in zip(ids, present, strict=True)]
+        return predicted_by(arrays, named, predictions, task, expected_units=40)
+
+    everyone = among(ids >= 0)
+    assert sorted(everyone) == list(range(len(ids)))
+    for some in (ids == ids[0], ids % 2 == 0, ids % 16 == 3):
+        for row, line in (among(some) | among(~some)).items():
+            assert line.tobytes() == everyone[row].tobytes()
+    return {row for row, line in everyone.items() if np.isnan(line).any()}

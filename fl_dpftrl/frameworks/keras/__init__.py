@@ -1,9 +1,10 @@
-"""A Keras model's trainable weights as Flower's arrays, and its gradients for a silo."""
+"""A Keras model's trainable weights as Flower's arrays, and its gradients and predictions."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +14,16 @@ from flwr.app import ArrayRecord
 from numpy.typing import NDArray
 
 from fl_dpftrl import checks
-from fl_dpftrl.frameworks import costs, weights
+from fl_dpftrl.frameworks import costs, losses, scales, weights
 from fl_dpftrl.frameworks.keras.private import layers_of
+from fl_dpftrl.silos.computing.predicting import Model, Predictor, Scale
 from fl_dpftrl.silos.computing.sources import CHUNK_ROWS, Adapter, Arrays, Source, chunk_rows
 
 if TYPE_CHECKING:
-    from fl_dpftrl.frameworks.keras.rows import RowGradients
+    from fl_dpftrl.frameworks.keras.row_gradients import RowGradients
+    from fl_dpftrl.frameworks.keras.row_predictions import RowPredictions
 
-__all__ = ["arrays", "gradients", "load"]
+__all__ = ["arrays", "gradients", "load", "predictions"]
 
 _NARROW = ("bfloat16", "float16")
 
@@ -50,7 +53,13 @@ def load(model: keras.Model, arrays: Mapping[str, Any]) -> None:
 
 
 def gradients(
-    model: keras.Model, loss: Any, dataset: Sequence[Any], *, batch_size: int = CHUNK_ROWS
+    model: keras.Model,
+    loss: Any,
+    dataset: Sequence[Any],
+    *,
+    loss_weights: Any = None,
+    class_weight: losses.ClassWeight = None,
+    batch_size: int = CHUNK_ROWS,
 ) -> Adapter:
     """Each row's gradient, for `fl_dpftrl.silos.answer`, which also loads the model.
 
@@ -62,47 +71,119 @@ def gradients(
     model : keras.Model
         It runs with `training=True`, and its own penalties are added to the loss.
         BatchNormalization must have `trainable=False`.
-    loss : callable or str
-        `loss(targets, outputs)`, or its name, as in `model.compile`.
+    loss : callable, str, list or dict
+        `loss(targets, outputs)` or its name, or one for each output, as in `model.compile`.
     dataset : tuple
         `(inputs, targets)` as NumPy arrays, or lists or dicts of them, as in `model.fit`.
+    loss_weights : list or dict, optional
+        The weight of each output's loss, as in `model.compile`.
+    class_weight : dict, optional
+        Each class's weight, as in `model.fit`. It must not come from the records.
     batch_size : int
         The most rows that run at once. It limits the memory needed.
     """
-    if (backend := keras.backend.backend()) != "tensorflow":
-        raise ValueError(f"gradients needs Keras's TensorFlow backend, and this is {backend}.")
-    if not isinstance(dataset, tuple | list) or len(dataset) != 2:
-        raise ValueError("dataset must be a pair (inputs, targets) of NumPy arrays.")
-    data = keras.tree.map_structure(np.asarray, tuple(dataset))
-    if len({x.shape[:1] for x in keras.tree.flatten(data)}) != 1 or not _first(data).ndim:
-        raise ValueError("The dataset's inputs and targets must be arrays with equally many rows.")
+    data = _data_of(dataset)
+    from fl_dpftrl.frameworks.keras.compiled import CompiledLoss
+
+    if class_weight is not None and (keras.tree.is_nested(data[1]) or data[1].ndim > 2):
+        raise ValueError("class_weight needs one label for each row, as a number or one-hot.")
     _refuse_mixing(model)
-    return _Gradients(model, keras.losses.get(loss), data, checks.whole("batch_size", batch_size))
+    compiled, class_weights = (
+        CompiledLoss(model, loss, loss_weights),
+        losses.weight_table(class_weight),
+    )
+    return _Gradients(model, compiled, data, class_weights, checks.whole("batch_size", batch_size))
 
 
+def predictions(
+    model: keras.Model,
+    dataset: Sequence[Any],
+    *,
+    outputs: str | None = None,
+    batch_size: int = CHUNK_ROWS,
+) -> Predictor:
+    """Each row's prediction, for `fl_dpftrl.silos.answer`, which also loads the model.
+
+    It needs Keras's TensorFlow backend.
+
+    Parameters
+    ----------
+    model : keras.Model
+        It runs with `training=False`. Its one output is a value a row, or one for each class.
+    dataset : tuple
+        As for `gradients`. A target is a number, a class from 0 on, or one-hot.
+    outputs : "logits" or "probabilities", optional
+        By default they are probabilities if the model ends in a sigmoid or a softmax, and otherwise
+        logits. Regression takes them as they are.
+    batch_size : int
+        The most rows that run at once. It limits the memory needed.
+    """
+    scale = scales.stated(outputs)
+    return _Predictions(model, _data_of(dataset), scale, checks.whole("batch_size", batch_size))
+
+
+@dataclass(repr=False)
 class _Gradients(Adapter):
-    def __init__(
-        self, model: keras.Model, loss: Callable[[Any, Any], Any], data: Any, batch_size: int
-    ) -> None:
-        self._model, self._loss, self._data, self._batch_size = model, loss, data, batch_size
-        self._traced: dict[tuple[str, ...], RowGradients] = {}
+    model: keras.Model
+    loss: Any
+    data: Any
+    class_weights: NDArray[Any] | None
+    batch_size: int
+    traced: "dict[tuple[str, ...], RowGradients]" = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(_first(self._data))
+        return len(_first(self.data))
 
     @contextmanager
     def open(self, arrays: Arrays, keys: Sequence[str], key: bytes) -> Iterator[Source]:
-        from fl_dpftrl.frameworks.keras.rows import RowGradients
+        from fl_dpftrl.frameworks.keras.row_gradients import RowGradients
 
-        _refuse_mixing(self._model)
-        load(self._model, arrays)
-        if (keys := tuple(keys)) not in self._traced:
-            named = _named(self._model)
+        _refuse_mixing(self.model)
+        load(self.model, arrays)
+        if (keys := tuple(keys)) not in self.traced:
+            named = _named(self.model)
             trained = {name: named[name] for name in keys}
-            self._traced[keys] = RowGradients(self._model, self._loss, self._data, trained)
-        rows = self._traced[keys]
-        most = chunk_rows(rows.built_values, self._batch_size) if rows.vectorised else 1
-        yield Source(partial(rows.forms, key), most, _overhead(self._model))
+            self.traced[keys] = RowGradients(
+                self.model, self.loss, self.data, trained, self.class_weights
+            )
+        rows = self.traced[keys]
+        most = chunk_rows(rows.built_values, self.batch_size) if rows.graph.vectorised else 1
+        yield Source(partial(rows.forms, key), most, _overhead(self.model), rows.review)
+
+
+@dataclass(repr=False)
+class _Predictions(Predictor):
+    model: keras.Model
+    data: Any
+    scale: Scale | None
+    batch_size: int
+    traced: "RowPredictions | None" = None
+
+    def __len__(self) -> int:
+        return len(_first(self.data))
+
+    @contextmanager
+    def open(self, arrays: Arrays, key: bytes) -> Iterator[Model]:
+        from fl_dpftrl.frameworks.keras.row_predictions import RowPredictions
+
+        load(self.model, arrays)
+        rows = self.traced = self.traced or RowPredictions(self.model, self.data, self.scale)
+        most = self.batch_size if rows.graph.vectorised else 1
+        yield Model(partial(rows.outputs, key), most, _overhead(self.model), rows.made_up())
+
+
+def _data_of(dataset: Sequence[Any]) -> Any:
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise ValueError(f"A silo needs Keras's TensorFlow backend, and this is {backend}.")
+    if not isinstance(dataset, tuple | list) or len(dataset) != 2:
+        raise ValueError(
+            "dataset must be a pair (inputs, targets) of NumPy arrays. The silo draws its own "
+            "rows, and in place of weights for them, gradients takes a class_weight."
+        )
+    data = keras.tree.map_structure(np.asarray, tuple(dataset))
+    if len({x.shape[:1] for x in keras.tree.flatten(data)}) != 1 or not _first(data).ndim:
+        raise ValueError("The dataset's inputs and targets must be arrays with equally many rows.")
+    return data
 
 
 def _overhead(model: keras.Model) -> float:
@@ -168,6 +249,11 @@ def _refuse_mixing(model: keras.Model) -> None:
                 f"Layer {layer.name!r} (BatchNormalization) uses the statistics of its batch, "
                 "which mixes records. Replace it with GroupNormalization or LayerNormalization, "
                 "or set its trainable to False."
+            )
+        if isinstance(layer, keras.layers.SpectralNormalization) and layer.trainable:
+            raise ValueError(
+                f"Layer {layer.name!r} (SpectralNormalization) rescales its kernel in place, which "
+                "neither travels nor lasts, so it would stop normalising. Freeze or unwrap it."
             )
     for name, variable in _trainable(model).items():
         if variable.overwrite_with_gradient:

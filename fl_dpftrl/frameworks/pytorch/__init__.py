@@ -1,4 +1,4 @@
-"""A PyTorch model's trainable weights as Flower's arrays, and its gradients for a silo."""
+"""A PyTorch model's trainable weights as Flower's arrays, and its gradients and predictions."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,13 +9,13 @@ import torch
 from flwr.app import ArrayRecord
 from numpy.typing import NDArray
 from torch import nn
-from torch.utils.data import DataLoader
 
 from fl_dpftrl import checks
-from fl_dpftrl.frameworks import weights
+from fl_dpftrl.frameworks import losses, scales, weights
+from fl_dpftrl.silos.computing.predicting import Model, Predictor, Scale
 from fl_dpftrl.silos.computing.sources import CHUNK_ROWS, Adapter, Arrays, Source
 
-__all__ = ["arrays", "gradients", "load"]
+__all__ = ["arrays", "gradients", "load", "predictions"]
 
 
 def arrays(model: nn.Module) -> ArrayRecord:
@@ -47,7 +47,12 @@ def load(model: nn.Module, arrays: Mapping[str, Any]) -> None:
 
 
 def gradients(
-    model: nn.Module, loss: Callable[[Any, Any], Any], dataset: Any, *, batch_size: int = CHUNK_ROWS
+    model: nn.Module,
+    loss: Callable[[Any, Any], Any] | None,
+    dataset: Any,
+    *,
+    class_weight: losses.ClassWeight = None,
+    batch_size: int = CHUNK_ROWS,
 ) -> Adapter:
     """Each row's gradient, for `fl_dpftrl.silos.answer`, which also loads the model.
 
@@ -57,31 +62,58 @@ def gradients(
     ----------
     model : torch.nn.Module
         It runs in the mode and on the device that it is in. BatchNorm must be in `eval()` mode.
-    loss : callable
-        `loss(outputs, targets)`, such as `torch.nn.CrossEntropyLoss()`.
+    loss : callable or None
+        `loss(outputs, targets)`, such as `torch.nn.CrossEntropyLoss()`, whose `weight` or
+        `pos_weight` outlasts the clipping. One that needs a tensor is given `outputs.logits`. With
+        None, the model is given the labels, and its own `outputs.loss` is used.
     dataset : torch.utils.data.Dataset or list
-        `dataset[i]` is `(*inputs, target)`. A dict as the only input gives the model keyword
-        arguments. Rows of one shape are much faster, so pad texts to a public length.
+        `dataset[i]` is `(*inputs, target)`, or a dict of the model's arguments and its "labels" or
+        "label". Rows of one shape are much faster, so pad texts to a public length.
+    class_weight : dict or list, optional
+        Each class's weight, for a loss that has none of its own. It must not come from the records.
     batch_size : int
         The most rows that run at once. It limits the memory needed.
     """
-    from fl_dpftrl.frameworks.pytorch.allowed import refuse_mixing
+    from fl_dpftrl.frameworks.pytorch import refusals
 
-    if not callable(loss):
-        raise ValueError(f"loss must be a function (outputs, targets), and is {loss!r}.")
-    if isinstance(dataset, DataLoader):
-        raise ValueError(
-            "dataset is a DataLoader. The silo draws its own rows, so give its dataset."
-        )
-    refuse_mixing(model, loss)
-    return _Gradients(model, loss, dataset, checks.whole("batch_size", batch_size))
+    refusals.refuse_arguments(model, dataset)
+    refusals.refuse_mixing(model, loss)
+    refusals.refuse_training(model, loss)
+    class_weights = losses.weight_table(class_weight)
+    return _Gradients(model, loss, dataset, class_weights, checks.whole("batch_size", batch_size))
+
+
+def predictions(
+    model: nn.Module, dataset: Any, *, outputs: str | None = None, batch_size: int = CHUNK_ROWS
+) -> Predictor:
+    """Each row's prediction, for `fl_dpftrl.silos.answer`, which also loads the model.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        It runs in `eval()` mode, and is put back afterwards. For a row it gives one value, or one
+        for each class, as a tensor or as `outputs.logits`.
+    dataset : torch.utils.data.Dataset or list
+        As for `gradients`. A target is a number, a class from 0 on, or one-hot.
+    outputs : "logits" or "probabilities", optional
+        By default they are probabilities if the model ends in a sigmoid or a softmax, and otherwise
+        logits. Regression takes them as they are.
+    batch_size : int
+        The most rows that run at once. It limits the memory needed.
+    """
+    from fl_dpftrl.frameworks.pytorch import refusals
+
+    refusals.refuse_arguments(model, dataset)
+    scale = scales.stated(outputs)
+    return _Predictions(model, dataset, scale, checks.whole("batch_size", batch_size))
 
 
 @dataclass(frozen=True, repr=False)
 class _Gradients(Adapter):
     model: nn.Module
-    loss: Callable[[Any, Any], Any]
+    loss: Callable[[Any, Any], Any] | None
     dataset: Any
+    class_weights: NDArray[Any] | None
     batch_size: int
 
     def __len__(self) -> int:
@@ -89,13 +121,46 @@ class _Gradients(Adapter):
 
     @contextmanager
     def open(self, arrays: Arrays, keys: Sequence[str], key: bytes) -> Iterator[Source]:
-        from fl_dpftrl.frameworks.pytorch.rows import RowGradients
+        from fl_dpftrl.frameworks.pytorch.reading import Reader
+        from fl_dpftrl.frameworks.pytorch.row_gradients import RowGradients
+        from fl_dpftrl.frameworks.pytorch.running import Runner
 
         load(self.model, arrays)
-        rows = RowGradients(self.model, self.loss, self.dataset, keys, key, self.batch_size)
-        devices = [] if rows.device.type == "cpu" else [rows.device]
-        with torch.random.fork_rng(devices, device_type=rows.device.type), torch.enable_grad():
-            yield Source(rows.forms, rows.chunk_rows, rows.overhead())
+        device = self.model.get_parameter(keys[0]).device
+        reader = Reader(self.dataset, self.model, device, key, own_loss=self.loss is None)
+        runner = Runner(self.model, self.loss, reader, keys, key)
+        table = self.class_weights
+        shares = None if table is None else torch.tensor(table / table.max(), device=device)
+        with _own_generator(device), torch.enable_grad():
+            yield RowGradients(runner, self.loss, shares).source(self.batch_size)
+
+
+@dataclass(frozen=True, repr=False)
+class _Predictions(Predictor):
+    model: nn.Module
+    dataset: Any
+    scale: Scale | None
+    batch_size: int
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    @contextmanager
+    def open(self, arrays: Arrays, key: bytes) -> Iterator[Model]:
+        from fl_dpftrl.frameworks.pytorch.reading import Reader
+        from fl_dpftrl.frameworks.pytorch.row_predictions import RowPredictions, inferring
+        from fl_dpftrl.frameworks.pytorch.running import Runner
+
+        load(self.model, arrays)
+        device = self.model.get_parameter(next(iter(arrays))).device
+        reader = Reader(self.dataset, self.model, device, key, own_loss=False)
+        with _own_generator(device), inferring(self.model):
+            runner = Runner(self.model, None, reader, (), key)
+            yield RowPredictions(runner, self.scale).model(self.batch_size)
+
+
+def _own_generator(device: torch.device) -> Any:
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 def _numpy(parameter: torch.Tensor) -> NDArray[Any]:

@@ -8,7 +8,7 @@ computed. Fields are NumPy arrays, or PyTorch tensors on any device.
 import math
 import sys
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,11 @@ class Form(Protocol):
 
     def add_to(self, total: Any, weights: Any) -> None:
         """Add the weighted sum over the people to the flat `total`."""
+
+
+# Under this key, an adapter may give each row's share of the clipping norm, as a `Dense`.
+SHARE = None
+Forms: TypeAlias = dict[str | None, Form]
 
 
 def only(form: Form, chosen: NDArray[np.int64]) -> Form:

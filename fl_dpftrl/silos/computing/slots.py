@@ -29,6 +29,10 @@ class RowsDisagreeError(Exception):
         self.sides = np.asarray(sides)
 
 
+class ApartError(Exception):
+    """Each of these rows would fail in a call of this shape, beside any rows and in any place."""
+
+
 @dataclass(frozen=True)
 class Call:
     """The rows to compute, in order. Place i repeats place `originals[i]`, or is that place itself.
@@ -95,6 +99,9 @@ def together(
                         result, sides = None, np.where(finite, -1, chosen)[:, None]
             except Exception as error:
                 failed(error)
+                if isinstance(error, ApartError):
+                    yield from ((people[[i]], places[[i]], None) for i in chosen)
+                    continue
                 if isinstance(error, RowsDisagreeError):
                     sides = error.sides.reshape(slots, -1)[places[chosen]]
             if result is None and len(chosen) > 1:

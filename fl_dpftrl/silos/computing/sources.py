@@ -1,10 +1,10 @@
 """Where gradients come from: a framework's adapter, or the user's own function."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fl_dpftrl.aggregation.randomness import derive
 from fl_dpftrl.silos import generators
 from fl_dpftrl.silos.computing import slots
-from fl_dpftrl.silos.computing.forms import Dense, Form, Outer
+from fl_dpftrl.silos.computing.forms import Dense, Form, Forms, Outer
 from fl_dpftrl.silos.protocol import Request
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
@@ -23,10 +23,22 @@ _CHUNK_VALUES = 2**23
 _ENOUGH_ROWS, _CACHED_VALUES = 32, 2**20
 # A call of a plain function costs about as much as building this many values of gradients. How
 # costly its rows are is unknown, so it is never taken to be worth more than a few of them.
-_CALL_VALUES, _CALL_ROWS = 2**18, 32
+_CALL_VALUES, CALL_ROWS = 2**18, 32
+CONSTANT_LOSS = (
+    "Each record is a batch of one here, and a loss that compares records, such as Cox's or a "
+    "contrastive one, is then constant. Use a loss that goes record by record, such as a "
+    "discrete-time hazard for survival."
+)
 
 
-class WrongGradientsError(ValueError):
+class Review(NamedTuple):
+    """Sentences for a rehearsal, which quote no record."""
+
+    errors: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+
+class WrongSetupError(ValueError):
     """Its text names keys and shapes, and so may be shown to the server."""
 
 
@@ -38,9 +50,11 @@ class Source:
     shared call, and so must depend on no record.
     """
 
-    forms: Callable[[slots.Call], dict[str, Form]]
+    forms: Callable[[slots.Call], Forms]
     chunk_rows: int
     overhead: float
+    review: Callable[[slots.Call], Review] = lambda _: Review()
+    """What only the framework can find out, from these rows."""
 
     def width(self, request: Request) -> int:
         return slots.width(request.expected_units, self.overhead, self.chunk_rows)
@@ -78,22 +92,38 @@ def chunk_rows(values_in_a_row: int, most: int = CHUNK_ROWS) -> int:
 def source_of(
     gradients: Gradients, arrays: Arrays, request: Request, rows: int, key: bytes
 ) -> Iterator[Source]:
-    """A person's own call finds the global generators secretly seeded, for that call's rows."""
+    """What entering this raises depends on no record."""
     with (
         generators.restored(),
         _opened(gradients, arrays, request.keys, rows, derive(key, "adapter")) as source,
     ):
 
-        def forms(call: slots.Call) -> dict[str, Form]:
-            if not call.shared:
-                generators.seed(derive(key, "call", call.tags[0], len(call.tags)))
+        def forms(call: slots.Call) -> Forms:
+            seed_for(call, key)
             return source.forms(call)
 
         yield replace(source, forms=forms)
 
 
-def guarded(function: Function, arrays: Arrays, key: bytes) -> Callable[[slots.Call], Any]:
+def seed_for(call: slots.Call, key: bytes) -> None:
+    """A person's own call finds the global generators secretly seeded, for that call's rows."""
+    if not call.shared:
+        generators.seed(derive(key, "call", call.tags[0], len(call.tags)))
+
+
+def check_length(adapter: Sized, rows: int) -> None:
+    if len(adapter) != rows:
+        # Without the two counts, since Flower sends an error's text to the server.
+        raise ValueError("ids and the data set differ in length. Give one id for each row.")
+
+
+def guarded(name: str, function: object, arrays: Arrays, key: bytes) -> Callable[[slots.Call], Any]:
     """A call that changed the arrays would carry its rows into the results of later ones."""
+    if not callable(function):
+        raise ValueError(
+            f"{name} must be an adapter's {name}(...) from fl_dpftrl.frameworks, or a function "
+            f"(arrays, rows), and is a {type(function).__name__}."
+        )
     fixed = {name: np.broadcast_to(x, x.shape) for name, x in arrays.items()}
     tripwire = generators.Tripwire(key)
 
@@ -107,35 +137,28 @@ def _opened(
     gradients: Gradients, arrays: Arrays, keys: Sequence[str], rows: int, key: bytes
 ) -> AbstractContextManager[Source]:
     if isinstance(gradients, Adapter):
-        if len(gradients) != rows:
-            # Without the two counts, since Flower sends an error's text to the server.
-            raise ValueError("ids and the data set differ in length. Give one id for each row.")
+        check_length(gradients, rows)
         return gradients.open(arrays, keys, key)
-    if not callable(gradients):
-        raise ValueError(
-            "gradients must come from fl_dpftrl.frameworks or be a function (arrays, rows), "
-            f"and is a {type(gradients).__name__}."
-        )
-    ask, values = guarded(gradients, arrays, key), sum(x.size for x in arrays.values())
+    ask, values = guarded("gradients", gradients, arrays, key), sum(x.size for x in arrays.values())
 
-    def forms(call: slots.Call) -> dict[str, Form]:
+    def forms(call: slots.Call) -> Forms:
         found = ask(call)
         return {name: _checked(found, name, (len(call.rows), *arrays[name].shape)) for name in keys}
 
-    overhead = min(_CALL_ROWS, _CALL_VALUES / max(1, values))
+    overhead = min(CALL_ROWS, _CALL_VALUES / max(1, values))
     return nullcontext(Source(forms, chunk_rows(values), overhead))
 
 
 def _checked(found: object, key: str, shape: tuple[int, ...]) -> Form:
     if not isinstance(found, Mapping) or key not in found:
-        raise WrongGradientsError(f"gradients must return a dict that has the key {key!r}")
+        raise WrongSetupError(f"gradients must return a dict that has the key {key!r}")
     form = found[key] if isinstance(found[key], Outer) else Dense(np.asarray(found[key]))
     if isinstance(form, Outer):
         actual = (len(form.left), form.left.shape[2], form.right.shape[2])
     else:
         actual = form.values.shape
     if actual != shape:
-        raise WrongGradientsError(
+        raise WrongSetupError(
             f"gradients must give {key!r} one axis for the rows, and then the shape {shape[1:]}"
         )
     return form

@@ -1,21 +1,36 @@
 """The sum of people's gradients, which no person can move by more than the clipping norm."""
 
 import traceback
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fl_dpftrl.silos.choosing import People, Rows
 from fl_dpftrl.silos.computing import slots
-from fl_dpftrl.silos.computing.forms import CANCELLATION, TERMS, Dense, Form, library, on_host, only
-from fl_dpftrl.silos.computing.sources import Arrays, Source, WrongGradientsError
+from fl_dpftrl.silos.computing.forms import (
+    CANCELLATION,
+    SHARE,
+    TERMS,
+    Dense,
+    Forms,
+    library,
+    on_host,
+    only,
+)
+from fl_dpftrl.silos.computing.sources import Arrays, Source, WrongSetupError
 from fl_dpftrl.silos.protocol import Request
 
 # The margin pays for a draw of this many people, however wrong the plan's population is.
 _LEAST_BOUND = 2**20
 
-Measured = tuple[dict[str, Form], NDArray[np.float64]]
+
+class Measured(NamedTuple):
+    """Of each person's sum over their rows: its forms, its norm, and the sum of their shares."""
+
+    forms: Forms
+    norms: NDArray[np.float64]
+    shares: NDArray[np.float64] | None
 
 
 class GradientSum:
@@ -39,59 +54,66 @@ class GradientSum:
 
         # Norms are taken at the call's own shape too, since their rounding scales the gradient.
         def measure(call: slots.Call) -> tuple[Measured, slots.Mask]:
-            forms, norms = _measure(source.forms(call), len(call.rows) // each)
-            return (forms, norms), np.isfinite(norms)
+            measured = _measure(source.forms(call), len(call.rows) // each)
+            return measured, np.isfinite(measured.norms)
 
         calls = slots.together(people, source.width(self._request), measure, self._retry)
         with np.errstate(all="ignore"):
             for some, places, measured in calls:
-                if measured := measured or self._apart(source, some):
-                    self._clip_and_add(*measured, places, each)
+                if measured:
+                    self._clip_and_add(measured, places, each)
+                elif measured := self._apart(source, some):
+                    self._clip_and_add(measured, 0 * places, each)
                 del measured  # Or two calls' gradients would be held at once.
 
     @property
     def norms(self) -> NDArray[np.float64]:
-        """Of each mean gradient that was added, before clipping, in clipping norms."""
+        """Of each mean gradient that was added, before clipping, over the norm that it may have."""
         return np.concatenate(self._norms) / self._request.clipping_norm
+
+    def is_below(self, least: float) -> bool:
+        """Whether every gradient is shorter than `least`, and than that share of the norm."""
+        return bool((self.norms * max(1, self._request.clipping_norm) < least).all())
 
     def flat(self) -> NDArray[np.float64]:
         return np.zeros(sum(self._sizes.values())) if self._total is None else on_host(self._total)
 
     def _apart(self, source: Source, person: People) -> Measured | None:
-        sums: dict[str, Any] = {}
+        sums: dict[str | None, Any] = {}
         try:
             for call, forms in slots.apart(person, source.chunk_rows, source.forms, self._retry):
                 if len(call.rows) == person.rows.size:
-                    unbuilt, norms = _measure(dict(forms), 1)
-                    if np.isfinite(norms[0]):
-                        return unbuilt, norms
+                    unbuilt = _measure(dict(forms), 1)
+                    if np.isfinite(unbuilt.norms[0]):
+                        return unbuilt
                 for key in list(forms):
                     sums[key] = sums.get(key, 0) + forms.pop(key).summed()
-            built, norms = _measure({key: Dense(x[None]) for key, x in sums.items()}, 1)
+            built = _measure({key: Dense(x[None]) for key, x in sums.items()}, 1)
         except Exception as error:
-            ours = isinstance(error, WrongGradientsError)
+            ours = isinstance(error, WrongSetupError)
             kind = str(error) if ours else f"gradients raised {type(error).__name__}"
             self._fail(kind, traceback.format_exc())
             return None
-        if np.isfinite(norms[0]):
-            return built, norms
+        if np.isfinite(built.norms[0]):
+            return built
         self._fail("the gradient holds NaN or infinity", "")
         return None
 
-    def _clip_and_add(
-        self, forms: dict[str, Form], norms: NDArray[np.float64], places: Rows, each: int
-    ) -> None:
-        """`forms` and `norms` are of sums over `each` rows. Only those at `places` are added."""
-        if len(places) < len(norms):
-            norms = norms[places]
+    def _clip_and_add(self, measured: Measured, places: Rows, each: int) -> None:
+        """Only the people at `places` are added. Each has `each` rows."""
+        forms, norms, shares = measured.forms, measured.norms[places], np.ones(len(places))
+        if len(places) < len(measured.norms):
             for key in forms:
                 forms[key] = only(forms[key], places)
-        self._norms.append(norms / each)
+        if measured.shares is not None:  # Whatever an adapter says, nobody gets more than the norm.
+            shares = np.nan_to_num(measured.shares[places] / each).clip(0, 1)
+        self._norms.append(np.where(shares > 0, norms / each / shares, 0))
+        longest = np.where(norms > 0, shares * self._longest / norms, np.inf)
         like = next(x for form in forms.values() for x in vars(form).values())
         xp = library(like)
         if self._total is None:
             self._total = xp.zeros(sum(self._sizes.values()), dtype=xp.float64, device=like.device)
-        weights = xp.asarray(np.minimum(1 / each, self._longest / norms), device=like.device)
+        weights = xp.asarray(np.minimum(1 / each, longest), device=like.device)
         start = 0
         for key, size in self._sizes.items():
             forms[key].add_to(self._total[start : start + size], weights)
@@ -119,7 +141,8 @@ def margin(most_units: int) -> float:
     return 1.01 * (n * n + 4 * n * TERMS * CANCELLATION) * 2.0**-53 + 2.0**-15
 
 
-def _measure(forms: dict[str, Form], people: int) -> Measured:
+def _measure(forms: Forms, people: int) -> Measured:
     # Each form is dropped as soon as it has been widened.
     pooled = {key: forms.pop(key).pooled(people) for key in list(forms)}
-    return pooled, np.sqrt(on_host(sum(form.squares() for form in pooled.values())))
+    shares = on_host(pooled.pop(SHARE).dense())[:, 0] if SHARE in pooled else None
+    return Measured(pooled, np.sqrt(on_host(sum(x.squares() for x in pooled.values()))), shares)

@@ -1,4 +1,4 @@
-"""Dropout for a chunk of rows, each of which draws from a stream of its own.
+"""Dropout and noise for a chunk of rows, each of which draws from a stream of its own.
 
 A row then draws the same whatever chunk it is in, and however often it is tried. With new draws for
 a retry, another row's failure would decide which of a row's draws are kept.
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fl_dpftrl.aggregation.randomness import derive
 from fl_dpftrl.frameworks.pytorch import private
-from fl_dpftrl.frameworks.pytorch.tape import opaque
+from fl_dpftrl.frameworks.pytorch.isolation.tape import opaque
 
 # A mask's odds need fewer bits than a uniform value, and masks are most of what a model draws.
 _MASK_BITS, _VALUE_BITS = 16, 24
@@ -42,11 +42,18 @@ class RowDraws:
         mask = self._draw(shape, _MASK_BITS, lambda x: x.ge_(dropped).mul_(1 / (1 - p))).to(input)
         return input.mul_(mask) if inplace else input * mask
 
-    def rand(self, *size: Any, **options: Any) -> Tensor | None:
-        if options:
+    def rand(self, *size: Any, normal: bool = False, **options: Any) -> Tensor | None:
+        if not size or options.keys() - {"dtype", "device"}:
             return None
         shape = size if isinstance(size[0], int) else size[0]
-        return self._draw(shape, _VALUE_BITS, lambda x: x / 2**_VALUE_BITS)
+        dtype = options.get("dtype") or torch.get_default_dtype()
+        if not dtype.is_floating_point or (dtype.itemsize < 4 and not normal):  # It could give 1.
+            return None
+        values = self._draw(shape, _VALUE_BITS, _normal if normal else lambda x: x / 2**_VALUE_BITS)
+        return values.to(options.get("device") or torch.get_default_device(), dtype)
+
+    def rand_like(self, input: Tensor, **options: Any) -> Tensor | None:
+        return self.rand(input.shape, **{"dtype": input.dtype, "device": input.device} | options)
 
     def attention(
         self,
@@ -86,6 +93,11 @@ class RowDraws:
             numbers = partial(_on_device, key, size, bits, self._device)
         values = opaque(lambda tags: change(numbers(tags)), self._tags)
         return private.add_batch_dim(values, 0, private.current_level()).view(shape)
+
+
+def _normal(numbers: Tensor) -> Tensor:
+    half = 2 ** (_VALUE_BITS - 1)
+    return numbers.sub_(half).add_(0.5).div_(half).erfinv_().mul_(math.sqrt(2))
 
 
 def _on_host(key: bytes, rows: int, size: int, bits: int) -> Callable[[Tensor], Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fl_dpftrl.frameworks.pytorch import private
-from fl_dpftrl.frameworks.pytorch.tape import NotTogetherError, Tape, opaque, tensors
+from fl_dpftrl.frameworks.pytorch.isolation.tape import NotTogetherError, Tape, opaque, tensors
 
 # `vmap` runs these along an axis of their own for the rows, so no value can reach another row.
 # That is not so for all operations: it joins the rows' embedding tables, and shifts their indices.
@@ -83,62 +83,16 @@ def check_origin(arguments: Any, overriding: Iterable[type]) -> None:
         return
     if not all(hasattr(x, "_checked") for x in of_rows):
         raise NotTogetherError("The model runs code that cannot be checked, such as TorchScript.")
-    for kind in (*overriding, *(type(_whole(x)) for x in given)):
+    for kind in (*overriding, *(type(unwrapped(x)) for x in given)):
         if kind is not Tensor and kind is not nn.Parameter:
             raise NotTogetherError(f"A {kind.__name__} is not known to keep rows apart.")
-
-
-def modules_of(model: nn.Module, loss: object) -> list[nn.Module]:
-    """The model, and the loss if that is another module or a method of one."""
-    owner = getattr(loss, "__self__", loss)
-    return [model, owner] if isinstance(owner, nn.Module) and owner is not model else [model]
-
-
-def refuse_mixing(model: nn.Module, loss: object) -> None:
-    """With one row at a time these would not fail, but would compute something else."""
-    layers = (
-        (f"Layer {name!r} ({type(layer).__name__}) of the {owner}", layer)
-        for owner, root in zip(("model", "loss"), modules_of(model, loss), strict=False)
-        for name, layer in root.named_modules()
-    )
-    for where, layer in layers:
-        if isinstance(layer, torch.jit.ScriptModule):
-            raise ValueError(f"{where} is TorchScript, which hides its state. Use the original.")
-        tracks = getattr(layer, "track_running_stats", False)
-        if isinstance(layer, private.BatchNorm) and (layer.training or not tracks):
-            raise ValueError(
-                f"{where} uses the statistics of its batch, which mixes records. Replace it with "
-                "GroupNorm or LayerNorm, or keep its running statistics and call eval() on it."
-            )
-        if tracks and layer.training:
-            raise ValueError(f"{where} keeps statistics of records. Set track_running_stats=False.")
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
-            raise ValueError(f"{where} lets one record rescale weights. Set max_norm=None.")
-        if any(any(private.hooks_of(p)) for p in layer.parameters(recurse=False)):
-            raise ValueError(
-                f"{where} has a hook on a parameter's gradient, which a row's own copy of the "
-                "parameter would not run. Do its work in forward."
-            )
-
-
-def refuse_modes(device: torch.device) -> None:
-    """A default device is a mode too, but changes no value."""
-    modes = (private.dispatch_mode(), *private.function_modes())
-    names = [type(x).__name__ for x in modes if x and type(x) is not private.DeviceContext]
-    if torch.is_autocast_enabled(device.type):
-        names.append("autocast")
-    if names:
-        raise ValueError(
-            f"PyTorch's mode {names[0]} is active, and could change how records are clipped and "
-            "summed. Enter it inside the model's forward, not around answer."
-        )
 
 
 def differs_by_row(values: Any) -> bool:
     return next(_of_rows(values), None) is not None
 
 
-def _whole(x: Tensor) -> Tensor:
+def unwrapped(x: Tensor) -> Tensor:
     return private.get_unwrapped(x) if private.is_batchedtensor(x) else x
 
 
@@ -166,7 +120,11 @@ def _within(what: str, x: Tensor, most: int, ignored: int | None = None) -> None
         if not (((found >= 0) & (found <= most)) | (found == spared)).all():
             raise IndexError(f"{what} is not between 0 and {most}.")
 
-    opaque(check, _whole(x))
+    opaque(check, unwrapped(x))
+
+
+def _indices(input: Tensor, weight: Tensor, **_: Any) -> None:
+    _within("An index", input, len(weight) - 1)
 
 
 def _labels(input: Tensor, target: Tensor, *_: Any, ignore_index: int, **__: Any) -> None:
@@ -184,7 +142,8 @@ def _classes(input: Tensor, num_classes: int = -1) -> None:
 
 
 _RANGES: dict[Any, Callable[..., None]] = {
-    functional.embedding: lambda input, weight, **_: _within("An index", input, len(weight) - 1),
+    functional.embedding: _indices,
+    functional.embedding_bag: _indices,
     functional.cross_entropy: _labels,
     functional.nll_loss: _labels,
     functional.binary_cross_entropy: _probabilities,

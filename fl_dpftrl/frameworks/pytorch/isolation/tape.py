@@ -151,7 +151,7 @@ def opaque(function: Callable[..., Any], *args: Tensor) -> Any:
 
 
 def uncompiled() -> Any:
-    """Record in this context. A model can be compiled only once the compiler is imported."""
+    """Run the original of a compiled model. There is none before the compiler is imported."""
     return torch.compiler.set_stance("force_eager") if private.has_compiler() else nullcontext()
 
 

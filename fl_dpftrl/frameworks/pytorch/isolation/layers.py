@@ -1,12 +1,12 @@
-"""Checks each operation inside `torch.func.vmap`, and runs common layers with shared weights.
+"""Common layers on a whole chunk with shared weights, from inside `torch.func.vmap`.
 
-Each stand-in is an operation that treats its leading axis row by row. It keeps the layer's input,
-and the gradient of its output then gives each row's gradient of the weight.
+Each stands in for an operation of PyTorch, and treats its leading axis row by row. It keeps the
+layer's input, and the gradient of its output then gives each row's gradient of the weight.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,22 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from fl_dpftrl.frameworks.pytorch import private
-from fl_dpftrl.frameworks.pytorch.allowed import (
-    check_origin,
-    check_ranges,
-    check_together,
-    decisive,
-    differs_by_row,
-    vouch_for,
+from fl_dpftrl.frameworks.pytorch.isolation.allowed import differs_by_row
+from fl_dpftrl.silos.computing.forms import (
+    TERMS,
+    WIDEST,
+    Dense,
+    Form,
+    Forms,
+    Outer,
+    ghost_squares,
+    wide,
 )
-from fl_dpftrl.frameworks.pytorch.draws import RowDraws
-from fl_dpftrl.frameworks.pytorch.state import Parameters
-from fl_dpftrl.frameworks.pytorch.tape import NotTogetherError, opaque
-from fl_dpftrl.silos.computing.forms import TERMS, WIDEST, Dense, Form, Outer, ghost_squares, wide
-from fl_dpftrl.silos.computing.slots import RowsDisagreeError
 
 
 @dataclass(frozen=True)
@@ -71,32 +68,19 @@ class Lookup:
             total.view(-1, terms.shape[1]).index_add_(0, lines, sums)
 
 
-class Interceptor(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(
-        self, leaves: Mapping[str, Tensor], originals: Tensor, draws: RowDraws, shared: Parameters
-    ) -> None:
-        super().__init__()
-        self._leaves, self._rows, self._draws = leaves, len(originals), draws
-        self._originals = originals
-        self._parameters = shared
-        self._makers: list[Callable[[Tensor], dict[str | None, Form]]] = []
-        self._errors: list[Exception] = []
+class SharedLayers:
+    """A stand-in returns None to decline. `copies` are the weights with an axis for the rows."""
+
+    def __init__(self, leaves: Mapping[str, Tensor], rows: int) -> None:
+        self._leaves, self._rows = leaves, rows
+        self.copies = {key: leaf.expand(rows, *leaf.shape) for key, leaf in leaves.items()}
+        self._makers: list[Callable[[Tensor], Forms]] = []
         self.outputs: list[Any] = []
 
-    @contextmanager
-    def watching(self, copies: dict[str, Tensor], row: Any) -> Iterator[None]:
-        """`copies` are the trained weights, and `row` the data, as they are inside `vmap`."""
-        vouch_for([copies, row])
+    def enter(self, copies: Mapping[str, Tensor]) -> None:
+        """Here `copies` are as they are inside `vmap`."""
         self._keys = {id(copy): key for key, copy in copies.items()}
-        self._level = private.current_level()
-        try:
-            with self:
-                yield
-            # A model that catches one row's error would send all rows down its other path.
-            if self._errors:
-                raise self._errors[0]
-        finally:
-            self._errors.clear()
+        self.level = private.current_level()
 
     def forms(self, gradients: Sequence[Tensor | None]) -> defaultdict[str | None, list[Form]]:
         """Each weight's forms, given the gradients of `outputs`."""
@@ -108,62 +92,36 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
         self.outputs.clear()
         return found
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            check_origin([args, kwargs], types)
-            result = self._call(func, types, args, kwargs or {})
-        except Exception as error:
-            self._errors.append(error)
-            raise
-        vouch_for(result)
-        return result
+    def whole(self, x: Tensor) -> Tensor:
+        return private.remove_batch_dim(x, self.level, self._rows, 0)
 
-    def _call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if private.maybe_current_level() != self._level:
-            raise NotTogetherError("The model uses a transform of its own.")
-        for x in decisive(func, [args, kwargs]):
-            opaque(_align, self._whole(x), self._originals)
-        check_ranges(func, args, kwargs)
-        if self._parameters.written_by(func, args, kwargs):
-            raise NotTogetherError("The model writes to a parameter that all rows share.")
-        if func is functional.multi_head_attention_forward:  # Its own operations are intercepted.
-            with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
-        for owner, stand_ins in ((self, _LAYERS), (self._draws, _DRAWS)):
-            if func in stand_ins and (out := stand_ins[func](owner, *args, **kwargs)) is not None:
-                return out
-        check_together(func, [args, kwargs])
-        return func(*args, **kwargs)
-
-    def _whole(self, x: Tensor) -> Tensor:
-        return private.remove_batch_dim(x, self._level, self._rows, 0)
+    def by_row(self, whole: Tensor) -> Tensor:
+        return private.add_batch_dim(whole, 0, self.level)
 
     def _run(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Leave `vmap` and enter it again, as it does itself.
 
         The public way, an `autograd.Function` with a rule, took a sixth of an MLP's whole step.
         """
-        return private.add_batch_dim(function(self._whole(x)), 0, self._level)
+        return self.by_row(function(self.whole(x)))
 
-    def _key(self, weight: Tensor | None) -> str | None:
+    def key(self, weight: Tensor | None) -> str | None:
         return self._keys.get(id(weight))
 
-    def _shared(self, weight: Tensor | None) -> Any:
-        key = self._key(weight)
+    def shared(self, weight: Tensor | None) -> Any:
+        key = self.key(weight)
         return weight if key is None else self._leaves[key]
 
     def _shareable(self, weight: Tensor, bias: Tensor | None) -> bool:
         """A computed bias might differ by row."""
-        plain = bias is None or self._key(bias) is not None or isinstance(bias, torch.nn.Parameter)
-        return self._key(weight) is not None and plain and torch.is_grad_enabled()
+        plain = bias is None or self.key(bias) is not None or isinstance(bias, torch.nn.Parameter)
+        return self.key(weight) is not None and plain and torch.is_grad_enabled()
 
-    def _keep(
-        self, given: Tensor, x: Tensor, out: Tensor, make: Callable[..., dict[str | None, Form]]
-    ) -> None:
+    def _keep(self, given: Tensor, x: Tensor, out: Tensor, make: Callable[..., Forms]) -> None:
         """`x` is made from `given`. Whether it is a copy can depend on the number of rows."""
         given, x, version = given.detach(), x.detach(), private.version_of(given)
 
-        def checked(gradient: Tensor) -> dict[str | None, Form]:
+        def checked(gradient: Tensor) -> Forms:
             if private.version_of(given) != version:
                 raise RuntimeError("A layer's input was changed in place after the layer used it.")
             return make(x, gradient)
@@ -172,7 +130,29 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
         self.outputs.append(torch.autograd.graph.get_gradient_edge(out))
         self._makers.append(checked)
 
-    def _linear(
+    def keep_product(
+        self,
+        given: Tensor,
+        x: Tensor,
+        out: Tensor,
+        weights: tuple[Tensor, Tensor | None],
+        *,
+        flipped: bool = False,
+        arrange: Callable[[Tensor], Tensor] = lambda gradient: gradient,
+    ) -> None:
+        """`x` has the axes rows, terms and features, and so has `arrange(out)` once reshaped."""
+        weight_key, bias_key = map(self.key, weights)
+
+        def make(x: Tensor, gradient: Tensor) -> Forms:
+            gradient = arrange(gradient).reshape(*x.shape[:2], -1).to(x.dtype)
+            outer = Outer(x, gradient) if flipped else Outer(gradient, x)
+            return {weight_key: outer} | (
+                {bias_key: Dense(_over_terms(gradient))} if bias_key else {}
+            )
+
+        self._keep(given, x, out, make)
+
+    def linear(
         self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *, flipped: bool = False
     ) -> Tensor | None:
         # Outside `vmap`, one number for each row would pass for one row's features.
@@ -180,20 +160,12 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
             return None
         if not self._shareable(weight, bias):
             return None
-        weight_key, bias_key = self._key(weight), self._key(bias)
-        matrix, offset = self._shared(weight), self._shared(bias)
-
-        def make(x: Tensor, gradient: Tensor) -> dict[str | None, Form]:
-            gradient = gradient.reshape(*x.shape[:2], -1).to(x.dtype)
-            outer = Outer(x, gradient) if flipped else Outer(gradient, x)
-            return {weight_key: outer} | (
-                {bias_key: Dense(_over_terms(gradient))} if bias_key else {}
-            )
+        matrix, offset = self.shared(weight), self.shared(bias)
 
         def run(whole: Tensor) -> Tensor:
             x = whole.reshape(len(whole), -1, whole.shape[-1]).contiguous()
             out = functional.linear(x.flatten(0, 1), matrix.T if flipped else matrix, offset)
-            self._keep(whole, x, out, make)
+            self.keep_product(whole, x, out, (weight, bias), flipped=flipped)
             return out.view(*whole.shape[:-1], -1)
 
         return self._run(run, input)
@@ -202,7 +174,7 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
         """The linear layer of Hugging Face's GPT-2."""
         if options or len(args) != 3:
             return None
-        return self._linear(args[1], args[2], args[0], flipped=True)
+        return self.linear(args[1], args[2], args[0], flipped=True)
 
     def _convolution(
         self,
@@ -219,12 +191,12 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
         batched = input.ndim == weight.ndim == axes + 2
         if not self._shareable(weight, bias) or not batched or isinstance(padding, str):
             return None
-        weight_key, bias_key = self._key(weight), self._key(bias)
-        kernel, offset = self._shared(weight), self._shared(bias)
+        weight_key, bias_key = self.key(weight), self.key(bias)
+        kernel, offset = self.shared(weight), self.shared(bias)
         steps = (stride, padding, dilation)
         convolve, kernel_gradient = _CONVOLUTIONS[axes]
 
-        def make(x: Tensor, gradient: Tensor) -> dict[str | None, Form]:
+        def make(x: Tensor, gradient: Tensor) -> Forms:
             rows, gradient = len(x), gradient.unflatten(0, x.shape[:2]).to(x.dtype)
             # Each row's channels become groups of their own, with a kernel of their own.
             images, outputs = (each.transpose(0, 1).flatten(1, 2) for each in (x, gradient))
@@ -263,9 +235,9 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
             return functional.embedding(input, weight, padding_idx, **options)
         if not self._shareable(weight, None) or options["scale_grad_by_freq"]:
             return None
-        key, table = self._key(weight), self._shared(weight)
+        key, table = self.key(weight), self.shared(weight)
 
-        def make(places: Tensor, gradient: Tensor) -> dict[str | None, Form]:
+        def make(places: Tensor, gradient: Tensor) -> Forms:
             if padding_idx is not None:
                 gradient = gradient.masked_fill((places == padding_idx % len(table))[..., None], 0)
             return {key: Lookup(places, gradient, gradient.new_empty(len(places), len(table), 0))}
@@ -278,6 +250,32 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
 
         return self._run(run, input)
 
+    def _bag(
+        self, input: Tensor, weight: Tensor, *, mode: str, padding_idx: int | None, **options: Any
+    ) -> Tensor | None:
+        """Bags of one length, or with `offsets`, a row that is one bag."""
+        scales, offsets = options["per_sample_weights"], options["offsets"]
+        if input.ndim == 1 and offsets is not None and not differs_by_row(offsets):
+            if offsets.tolist() != ([0, len(input)] if options["include_last_offset"] else [0]):
+                return None
+            input, scales, offsets = input[None], None if scales is None else scales[None], None
+        unusual = scales is not None and (mode != "sum" or scales.shape != input.shape)
+        if input.ndim != 2 or not input.numel() or offsets is not None or unusual:
+            return None
+        plain = {name: options[name] for name in ("max_norm", "scale_grad_by_freq")}
+        if (found := self._embedding(input, weight, padding_idx, **plain)) is None:
+            return None
+        found = found if scales is None else found * scales[..., None]
+        if padding_idx is None:
+            return found.max(1).values if mode == "max" else getattr(found, mode)(1)
+        padding = (input == padding_idx % len(weight))[..., None]
+        if mode == "max":
+            return (
+                found.masked_fill(padding, -math.inf).max(1).values.masked_fill(padding.all(1), 0)
+            )
+        total = found.masked_fill(padding, 0).sum(1)
+        return total / (~padding).sum(1).clamp(min=1) if mode == "mean" else total
+
     def _cross_entropy(self, input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
         """For one label, in two kernels. `vmap`'s own rule takes a dozen."""
         plain = options["weight"] is options["size_average"] is options["reduce"] is None
@@ -286,35 +284,8 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
             return None
         if options["reduction"] not in ("mean", "sum"):
             return None
-        labels, options["reduction"] = self._whole(target)[:, 0], "none"
+        labels, options["reduction"] = self.whole(target)[:, 0], "none"
         return self._run(lambda x: functional.cross_entropy(x[:, 0], labels, **options), input)
-
-    def _bool(self, condition: Tensor) -> bool:
-        """`vmap` refuses any branch on a value. Here rows run together while they agree."""
-        return bool(opaque(_agreed, self._whole(condition), self._originals))
-
-    def _requires_grad(self, x: Tensor) -> bool | None:
-        """`vmap` says no for every row's tensor, and backward hooks would then be left out."""
-        return private.get_unwrapped(x).requires_grad if differs_by_row(x) else None
-
-    def _contains(self, tensor: Tensor, element: Any) -> bool:
-        return self._bool((tensor == element).any())
-
-
-def _align(whole: Tensor, originals: Tensor) -> None:
-    """Give spare slots the values of the row that they repeat, which they may round differently.
-
-    A row could otherwise fail for its copies' sake, and so only where others leave slots free.
-    """
-    if not (wanted := whole[originals]).equal(whole):
-        whole[torch.arange(len(whole), device=whole.device)] = wanted
-
-
-def _agreed(conditions: Tensor, originals: Tensor) -> bool:
-    taken = (conditions.reshape(len(conditions))[originals] != 0).tolist()
-    if len(set(taken)) > 1:
-        raise RowsDisagreeError(taken)
-    return bool(taken[0])
 
 
 def row_major(x: Tensor) -> Tensor:
@@ -333,23 +304,13 @@ _CONVOLUTIONS = {
     1: (functional.conv1d, torch.nn.grad.conv1d_weight),
     2: (functional.conv2d, torch.nn.grad.conv2d_weight),
 }
-_LAYERS: dict[Any, Callable[..., Any]] = {
-    functional.conv1d: partial(Interceptor._convolution, axes=1),
-    functional.conv2d: partial(Interceptor._convolution, axes=2),
-    functional.linear: Interceptor._linear,
-    torch.addmm: Interceptor._addmm,
-    functional.max_pool2d: Interceptor._max_pool,
-    functional.embedding: Interceptor._embedding,
-    functional.cross_entropy: Interceptor._cross_entropy,
-    Tensor.__bool__: Interceptor._bool,
-    Tensor.__contains__: Interceptor._contains,
-    Tensor.requires_grad.__get__: Interceptor._requires_grad,
-}
-_DRAWS: dict[Any, Callable[..., Any]] = {
-    functional.dropout: RowDraws.dropout,
-    functional.dropout1d: partial(RowDraws.dropout, axes=1),
-    functional.dropout2d: partial(RowDraws.dropout, axes=2),
-    functional.dropout3d: partial(RowDraws.dropout, axes=3),
-    functional.scaled_dot_product_attention: RowDraws.attention,
-    torch.rand: RowDraws.rand,
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    functional.conv1d: partial(SharedLayers._convolution, axes=1),
+    functional.conv2d: partial(SharedLayers._convolution, axes=2),
+    functional.linear: SharedLayers.linear,
+    torch.addmm: SharedLayers._addmm,
+    functional.max_pool2d: SharedLayers._max_pool,
+    functional.embedding: SharedLayers._embedding,
+    functional.embedding_bag: SharedLayers._bag,
+    functional.cross_entropy: SharedLayers._cross_entropy,
 }
