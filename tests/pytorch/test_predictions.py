@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 from fl_dpftrl.frameworks import pytorch
 from tests.pytorch import models
 from tests.pytorch.test_rounding import branching, indexing, one_at_a_time, refusing
-from tests.pytorch.test_rows_apart import EMBEDDINGS, Around
+from tests.pytorch.test_rows_apart import Around
 from tests.silos import company
 from tests.silos.asking import lines_of
 
@@ -110,11 +110,13 @@ def test_a_token_out_of_range_or_a_row_that_cannot_be_read_loses_only_itself():
     assert company.assert_predicted_apart(sent, predictions, "classes", range(12)) == {3, 8}
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:There is a performance drop")
 def test_a_last_operation_that_cannot_be_checked_sees_one_row():
-    scripted, words = EMBEDDINGS["scripted"](), torch.arange(8)[:, None] % 6
-    words[3] = 7
-    model = Around(scripted.layer, lambda e, x: scripted.call.args[0](e.weight + 0 * x, x))
+    def call(layer, words):
+        with torch._C.DisableTorchFunction():  # As in an extension that is written in C++.
+            return torch.embedding(layer.weight + 0 * words, words)
+
+    model, words = Around(nn.Embedding(6, 4), call), torch.arange(8)[:, None] % 6
+    words[3] = 7  # Under `vmap` that is a line of the next slot's table.
     predictions = pytorch.predictions(model, TensorDataset(words, torch.zeros(8)))
     sent = pytorch.arrays(model)
     assert company.assert_predicted_apart(sent, predictions, "classes", range(8)) == {3}

@@ -166,17 +166,19 @@ def test_cross_entropy_is_pytorchs_own(reduction, options):
     assert agree(total, sum(one_by_one(model, loss, dataset)), 1e-5)
 
 
-@pytest.mark.parametrize("copy", [lambda x: x.double(), lambda x: x.mT.reshape(1, 4)])
-def test_a_copy_that_passes_for_a_view_does_not_give_later_calls_the_recorded_rows(copy):
-    """In inference mode, `to` and `reshape` reach the tape whole, and say that they are views."""
+@pytest.mark.parametrize("kind", ["pooling", "recurrent"])
+def test_a_copy_that_passes_for_a_view_does_not_give_later_calls_the_recorded_rows(kind, caplog):
+    lstm = nn.LSTM(2, 2, batch_first=True).requires_grad_(False)
 
     def call(layer, x):
         with torch.inference_mode():
-            features = copy(x)
-        return layer(features.float().flatten(1).clone())
+            x = lstm(x)[0] if kind == "recurrent" else functional.max_pool2d(x[:, :, None], 1)
+        return layer(x.flatten(1).clone())
 
     model = Around(nn.Linear(4, 3), call)
     dataset = TensorDataset(torch.randn(40, 2, 2), torch.randn(40))
     gradients = pytorch.gradients(model, torch.mul, dataset, batch_size=4)
-    total = sum_of(pytorch.arrays(model), range(40), gradients)
+    with torch.inference_mode():  # Around `answer` it changes nothing.
+        total = sum_of(pytorch.arrays(model), range(40), gradients)
     assert agree(total, sum(one_by_one(model, torch.mul, dataset)), 1e-5)
+    assert not caplog.text

@@ -131,7 +131,7 @@ class _Gradients(Adapter):
         runner = Runner(self.model, self.loss, reader, keys, key)
         table = self.class_weights
         shares = None if table is None else torch.tensor(table / table.max(), device=device)
-        with _own_generator(device), torch.enable_grad():
+        with _own_generator(device), torch.inference_mode(False), torch.enable_grad():
             yield RowGradients(runner, self.loss, shares).source(self.batch_size)
 
 

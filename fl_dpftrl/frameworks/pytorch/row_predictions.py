@@ -54,7 +54,8 @@ class RowPredictions:
                 "must be a number. Wrap the model in one that returns what is to be scored."
             )
         scale = _SCALES.index(self._scale or _scale_of(outputs))
-        return {"predicted": outputs, "observed": row[-1], "scale": torch.tensor(scale)}
+        # Each operation checks where its arguments come from, so the last result needs one more.
+        return {"predicted": outputs.detach(), "observed": row[-1], "scale": torch.tensor(scale)}
 
 
 @contextmanager

@@ -76,8 +76,13 @@ class Tape(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused or _only_views(func):
+        if self._paused:
             return func(*args, **kwargs)
+        if _claims_to_view(func):
+            # In inference mode, `reshape` and `contiguous` come here whole, and they may copy.
+            out, given = func(*args, **kwargs), set(map(_storage, tensors([args, kwargs])))
+            if all(_storage(x) in given for x in tensors(out)):
+                return out
         written = set(map(_storage, _written(func, args, kwargs)))
         if not any(_storage(x) in self._memory for x in tensors([args, kwargs])):
             if written & self._constants:
@@ -174,7 +179,7 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 
 @cache
-def _only_views(func: Any) -> bool:
+def _claims_to_view(func: Any) -> bool:
     return bool(func.is_view or func is private.unsafe_view or torch.Tag.inplace_view in func.tags)
 
 
