@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fl_dpftrl import checks
 from fl_dpftrl.silos.choosing import Rows
-from fl_dpftrl.silos.computing.sources import CONSTANT_LOSS, Review
+from fl_dpftrl.silos.computing.sources import CONSTANT_LOSS, Review, WrongSetupError
 
 # For a batch with the inputs of some rows and the targets of some, a line for each row: the
 # gradient of the loss in that row's outputs. It draws no random numbers.
@@ -36,7 +36,7 @@ def made_up(shape: Sequence[int], is_float: bool, seed: int) -> NDArray[Any]:
 def refuse_constant(pull: Pull, rows: int) -> None:
     """The rows must be made up, as this error leaves the silo."""
     if _is_constant(pull, rows):
-        raise ValueError(_CONSTANT)
+        raise WrongSetupError(_CONSTANT)
 
 
 def review(pull: Pull, rows: int) -> Review:

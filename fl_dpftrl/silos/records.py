@@ -18,7 +18,7 @@ from fl_dpftrl.parts.contract import Part, Units
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.silos import choosing, findings, protocol
 from fl_dpftrl.silos.computing.predicting import Predictions, model_of, predict
-from fl_dpftrl.silos.computing.sources import Arrays, Gradients, source_of
+from fl_dpftrl.silos.computing.sources import Arrays, Gradients, WrongSetupError, source_of
 from fl_dpftrl.silos.computing.summing import GradientSum
 
 # Totals are taken over so many rows at a time, which bounds their rounding and their memory.
@@ -130,7 +130,10 @@ class Records:
     def rehearse(self, task: Task) -> protocol.Findings:
         if self.gradients is None or task.request.kind != "round":
             return protocol.Findings()
-        return findings.rehearse(task.request, task.models[0], self.ids, self.gradients)
+        try:
+            return findings.rehearse(task.request, task.models[0], self.ids, self.gradients)
+        except WrongSetupError as error:
+            return protocol.Findings((str(error),))
 
     def _gradients(self, task: Task, table: choosing.Table, key: bytes) -> Doubles:
         assert self.gradients is not None

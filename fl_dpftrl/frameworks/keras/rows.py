@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from fl_dpftrl.aggregation.randomness import derive, keystream
 from fl_dpftrl.frameworks.keras.allowed import indices_in_range, refuse_state
+from fl_dpftrl.silos import generators
 from fl_dpftrl.silos.computing.slots import Call
 from fl_dpftrl.silos.own_log import log
 
@@ -52,6 +53,8 @@ class RowGraph:
         for i in set(call.originals) if self._generators else ():
             seeds[i] = keystream(derive(key, call.tags[i]), seeds[i].size).reshape(-1, 2) % 2**30
         chunk = keras.tree.map_structure(lambda x: x[call.rows], self._data)
+        if not call.shared:  # A graph that is not vectorised can call Python.
+            generators.seed(derive(key, "call", call.tags[0], len(call.tags)))
         return self._run(chunk, seeds[call.originals])
 
     def _run(self, chunk: Any, seeds: Any) -> Any:

@@ -39,6 +39,8 @@ class Weighing:
         if self._shares is not None:
             if terms:
                 raise WrongSetupError("give weights to the loss or as class_weight, not to both")
+            if target.numel() > 1 and (target.ndim > 2 or not target.is_floating_point()):
+                raise WrongSetupError("class_weight needs one label a row, as a number or one-hot")
             label = target.argmax() if target.numel() > 1 else target.sum().float().round().long()
             share = self._shares.gather(0, label.clamp(0, len(self._shares) - 1)[None]).sum()
             return loss * share, share
@@ -64,6 +66,10 @@ def _of_labels(
     return _Term(weights, weight.amax(), mean if reduction == "mean" else None)
 
 
+def _of_margins(_: Tensor, target: Tensor, *, weight: Tensor, **__: Any) -> _Term:
+    return _Term(weight.gather(0, target.flatten()), weight.amax(), None)
+
+
 def _of_binary(
     _: Tensor, target: Tensor, *, weight: Tensor | None, pos_weight: Any = None, **__: Any
 ) -> _Term | None:
@@ -80,6 +86,7 @@ def _of_binary(
 _TERMS: dict[Any, Callable[..., _Term | None]] = {
     functional.cross_entropy: _of_labels,
     functional.nll_loss: _of_labels,
+    functional.multi_margin_loss: _of_margins,
     functional.binary_cross_entropy: _of_binary,
     functional.binary_cross_entropy_with_logits: _of_binary,
 }

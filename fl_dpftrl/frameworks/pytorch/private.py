@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode as dispatch_mode
 
 safe_softmax, weight_norm = torch._safe_softmax, torch._weight_norm
+without_dispatch_mode = torch._C._DisableTorchDispatch
 unsafe_view = torch.ops.aten._unsafe_view.default
 version_of, schema_of = attrgetter("_version"), attrgetter("_schema")
 hooks_of = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -40,7 +40,7 @@ _OF_SEQUENCES = (nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
 # About how many times as quickly an accelerator gets through a row. Python is no quicker there.
 _ACCELERATION = 32
 # A recurrent layer starts about as many kernels as so many others.
-_STEPS = 200
+_STEPS = 40
 # For the latest shapes of rows, and ways through a model that branches.
 _TAPES = 8
 

@@ -87,7 +87,6 @@ def predict(
     with model_of(predictions, arrays, request, rows, key) as model, np.errstate(all="ignore"):
         # Probabilities are taken at the call's shape too, since NumPy also rounds by place.
         def lines(call: slots.Call) -> Doubles:
-            sources.seed_for(call, key)
             return _lines(model.outputs(call), len(call.rows), request.task)
 
         def shared(each: int, call: slots.Call) -> tuple[Doubles, slots.Mask]:

@@ -63,10 +63,11 @@ def width(expected_units: int, overhead: float, most: int) -> int:
 
     A call takes as long as `overhead` rows more than it has. The fullest of w slots gets about
     n/w + 2·√(n/w) of n people, and that many calls are quickest near w = (overhead · √n)^⅔. Less
-    is hardly slower, and takes less memory.
+    is hardly slower, and takes less memory. A few slots that cost next to nothing are always
+    there, since more people may come than the plan expects.
     """
     best = min(expected_units, 0.6 * (overhead**2 * expected_units) ** (1 / 3))
-    return min(most, 1 << round(math.log2(max(1, best))))
+    return min(most, 1 << round(math.log2(max(1, best, min(32, overhead / 16)))))
 
 
 def together(

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -74,7 +74,7 @@ class Adapter(ABC):
         """Load `arrays`. What this raises may depend on no record.
 
         A row's random draws must come from `key` and the row's tag, so that they are the same in
-        any company and in every retry.
+        any company and in every retry. That goes for the global generators too.
         """
 
 
@@ -97,18 +97,7 @@ def source_of(
         generators.restored(),
         _opened(gradients, arrays, request.keys, rows, derive(key, "adapter")) as source,
     ):
-
-        def forms(call: slots.Call) -> Forms:
-            seed_for(call, key)
-            return source.forms(call)
-
-        yield replace(source, forms=forms)
-
-
-def seed_for(call: slots.Call, key: bytes) -> None:
-    """A person's own call finds the global generators secretly seeded, for that call's rows."""
-    if not call.shared:
-        generators.seed(derive(key, "call", call.tags[0], len(call.tags)))
+        yield source
 
 
 def check_length(adapter: Sized, rows: int) -> None:
@@ -118,7 +107,10 @@ def check_length(adapter: Sized, rows: int) -> None:
 
 
 def guarded(name: str, function: object, arrays: Arrays, key: bytes) -> Callable[[slots.Call], Any]:
-    """A call that changed the arrays would carry its rows into the results of later ones."""
+    """A call that changed the arrays would carry its rows into the results of later ones.
+
+    A person's own call finds the global generators secretly seeded, for that call's rows.
+    """
     if not callable(function):
         raise ValueError(
             f"{name} must be an adapter's {name}(...) from fl_dpftrl.frameworks, or a function "
@@ -128,9 +120,12 @@ def guarded(name: str, function: object, arrays: Arrays, key: bytes) -> Callable
     tripwire = generators.Tripwire(key)
 
     def ask(call: slots.Call) -> Any:
+        if call.shared:
+            return tripwire.run(lambda: function(dict(fixed), call.rows.copy()))
+        generators.seed(derive(key, "call", call.tags[0], len(call.tags)))
         return function(dict(fixed), call.rows.copy())
 
-    return lambda call: tripwire.run(lambda: ask(call)) if call.shared else ask(call)
+    return ask
 
 
 def _opened(

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fl_dpftrl.frameworks.pytorch import private
 from fl_dpftrl.frameworks.pytorch.isolation import allowed, recurrent
+from fl_dpftrl.frameworks.pytorch.isolation.cells import CELLS
 from fl_dpftrl.frameworks.pytorch.isolation.draws import RowDraws
 from fl_dpftrl.frameworks.pytorch.isolation.layers import STAND_INS, SharedLayers
 from fl_dpftrl.frameworks.pytorch.isolation.state import Notice, Parameters
@@ -111,7 +112,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     Tensor.__bool__: Interceptor._bool,
     Tensor.__contains__: Interceptor._contains,
     Tensor.requires_grad.__get__: Interceptor._requires_grad,
-    **{func: partial(Interceptor._recurrent, cell=cell) for func, cell in recurrent.CELLS.items()},
+    **{func: partial(Interceptor._recurrent, cell=cell) for func, cell in CELLS.items()},
 }
 _DRAWS: dict[Any, Callable[..., Any]] = {
     functional.dropout: RowDraws.dropout,

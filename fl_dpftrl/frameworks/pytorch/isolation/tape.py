@@ -49,7 +49,6 @@ class Tape(private.DispatchMode):
         self._memory: dict[StorageWeakRef, tuple[int, tuple[Any, ...]]] = {}
         self._constants: set[StorageWeakRef | None] = set()
         self._last_use: dict[int, int] = {}
-        self._paused = False
         self._inputs = [self._follow(x) for x in inputs]
 
     def end(self, outputs: Sequence[Tensor]) -> None:
@@ -76,8 +75,6 @@ class Tape(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused:
-            return func(*args, **kwargs)
         if _claims_to_view(func):
             # In inference mode, `reshape` and `contiguous` come here whole, and they may copy.
             out, given = func(*args, **kwargs), set(map(_storage, tensors([args, kwargs])))
@@ -95,11 +92,8 @@ class Tape(private.DispatchMode):
         return self._record(func, args, kwargs, answers=False)
 
     def opaque(self, function: Callable[..., Any], args: Sequence[Tensor]) -> Any:
-        self._paused = True
-        try:
+        with private.without_dispatch_mode():
             return self._record(function, args, {}, answers=True)
-        finally:
-            self._paused = False
 
     def _record(self, function: Any, args: Any, kwargs: dict[str, Any], *, answers: bool) -> Any:
         getters = list(map(self._getter, args)), [(k, self._getter(x)) for k, x in kwargs.items()]
@@ -147,7 +141,7 @@ class Tape(private.DispatchMode):
 def opaque(function: Callable[..., Any], *args: Tensor) -> Any:
     """Call our own `function` on whole tensors, outside `vmap`, and again in each play.
 
-    It may raise, write to `args`, or return a new tensor or a bool. It must get all that differs
+    It may raise, write to `args`, or return new tensors or a bool. It must get all that differs
     between calls through `args`. A play in which the bool differs raises OtherBranchError.
     """
     with private.outside_vmap():
