@@ -72,7 +72,8 @@ def compare(
             ratio = (
                 None if parameters is None else sizing.noise_ratio(plan, size.cohort, parameters)
             )
-            warnings += sizing.warnings(plan, size.population, ratio) if ours else []
+            if ours:
+                warnings += sizing.warnings(plan, size.population, size.cohort, parameters)
             statement = plan.statement()
             shown = ("participation", "mechanism", "min_separation", "epsilon", "rmse")
             rows.append(

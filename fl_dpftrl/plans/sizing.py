@@ -4,7 +4,7 @@ import math
 
 from fl_dpftrl.plans.plan import Plan
 
-HARMFUL, HOPELESS = 1.0, 4.0
+_HARMFUL, _HOPELESS, _FAINT_SIGNAL = 1.0, 4.0, 32.0
 _FEW = 100
 
 MEASURED = (
@@ -22,12 +22,22 @@ def noise_ratio(plan: Plan, cohort: int, parameters: int) -> float:
     return plan.rmse * math.sqrt(parameters) / (plan.rounds * cohort)
 
 
-def warnings(plan: Plan, population: int, ratio: float | None) -> list[str]:
+def is_hopeless(plan: Plan, cohort: int, parameters: int) -> bool:
+    """A model may need few of its parameters to be right, as a pretrained one does. So a high
+    ratio is not enough: the noise must also hide the updates in a single direction, or nearly.
+    """
+    faint = _FAINT_SIGNAL * noise_ratio(plan, cohort, 1) > 1
+    return faint and noise_ratio(plan, cohort, parameters) > _HOPELESS
+
+
+def warnings(plan: Plan, population: int, cohort: int, parameters: int | None) -> list[str]:
     """`population` counts every unit, online or not."""
     found = []
     units = "nodes" if plan.unit == "node" else "people"
-    if ratio is not None and ratio >= HARMFUL:
-        verdict = "This run is hopeless" if ratio >= HOPELESS else "Expect a poor model"
+    if parameters is not None and (ratio := noise_ratio(plan, cohort, parameters)) >= _HARMFUL:
+        verdict = "Expect a poor model, unless it is pretrained"
+        if is_hopeless(plan, cohort, parameters):
+            verdict = "This run is hopeless, and a strategy refuses it"
         found.append(
             f"With {population:,} {units}, the noise is {ratio:.3g} times the most that the "
             f"cohorts can move the model. {verdict}. Use a larger cohort from more {units}, fewer "

@@ -13,6 +13,7 @@ import numpy as np
 
 from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.parts.norms import CENTRES, Clipped, Lengths, bells
+from fl_dpftrl.plans.plan import Plan
 
 MEASURING_NORM = 1e9
 """No node's own clipping may hide the norm of its update."""
@@ -31,6 +32,13 @@ _AVERAGED, _AVERAGED_IF_QUIET = 0.3, 0.6
 
 def momentum_for(rounds: int) -> float:
     return min(_MOMENTUM, max(0.0, 1 - _MEMORIES / rounds))
+
+
+def can_measure(plan: Plan, cohort: int, excess: float) -> bool:
+    """Whether a whole cohort with equal norms would show them in the first half of the run."""
+    rounds = np.arange(1, plan.rounds // 2 + 1)
+    noise = plan.noise_multiplier * np.sqrt(excess * plan.factorization.row_errors()[: len(rounds)])
+    return bool((rounds * cohort > _CERTAIN * noise).any())
 
 
 @dataclass(frozen=True)

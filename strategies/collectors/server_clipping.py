@@ -12,6 +12,7 @@ from flwr.app import RecordDict
 from fl_dpftrl.aggregation.clipping import ClippedSum
 from fl_dpftrl.mechanisms.contract import Floats
 from fl_dpftrl.parts.contract import Units
+from fl_dpftrl.parts.metric import Metric
 from fl_dpftrl.parts.vote import was_clipped
 from fl_dpftrl.strategies.model.layout import UnusableReplyError
 from fl_dpftrl.strategies.run.caveats import Caveats
@@ -69,6 +70,7 @@ class _Collection:
         state, limit, vector = self.state, self.state.clipping_norm, self.state.vector
         updates = ClippedSum(state.sent_weights(), limit, self.most_replies)
         parts, models, tally.clipped = np.zeros(vector.size), self._read(replies, tally), 0
+        names = [part.name for part in vector.parts if isinstance(part, Metric)]
         while batch := list(islice(models, updates.batch_size)):
             norms, reported = [], []
             measured = updates.add_all([model for _, model, _ in batch])
@@ -81,6 +83,9 @@ class _Collection:
                 tally.usable += 1
                 tally.clipped += was_clipped(norm / limit, metrics)
                 tally.clipped_norms += min(norm, limit)
+                tally.not_numbers |= {
+                    x for x in names if not isinstance(metrics.get(x), int | float)
+                }
                 if tally.on_usable:
                     tally.on_usable(node, metrics)
             if vector.parts:

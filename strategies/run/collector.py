@@ -60,6 +60,8 @@ class Tally:
     """None where the replies do not say what was clipped."""
     clipped_norms: float = 0.0
     problems: list[tuple[int | str, str]] = field(default_factory=list)
+    not_numbers: set[str] = field(default_factory=set)
+    """The private metrics for which some usable reply had no single number."""
     not_covered: str | None = None
     """What the replies add to the statement."""
 

@@ -192,6 +192,12 @@ class OperatorLog:
         if tally.problems:
             problems = shortened(tally.problems[0][1]) if secret else problems_of(tally.problems)
             log.warning("%s Replies that counted as zero include: %s", NOT_COVERED, problems)
+        for name in sorted(tally.not_numbers):
+            self._warn_once(
+                f"metric {name}",
+                f"In some replies the private metric {name!r} is missing or a list, so it counts "
+                "as the middle of its range. Have the nodes report one number under each name.",
+            )
         norms = tally.clipped_norms / released.clipping_norm
         known = tally.clipped is not None and self._settings.clipping_norm is not None
         self._warn_once("swamped", swamped(state, norms if known and not secret else state.cohort))

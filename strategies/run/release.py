@@ -39,7 +39,7 @@ class Round:
         self._settings, self._adds_noise = settings, adds_noise
         self._vector, self._stepper = state.vector, stepper_of(state, settings)
         self._unit = self.clipping_norm / math.sqrt(self._vector.update_share)
-        self.only_measures = not state.notes.get("choices", {"typical": True})["typical"]
+        self.only_measures = state.measures
         sizes = {_UPDATE: state.layout.size, _PARTS: self._vector.size}
         self._multiplier = state.plan._multiplier_for(sum(sizes.values()))
         self._streams = {name: self._stream(name, size) for name, size in sizes.items() if size}

@@ -1,18 +1,15 @@
 """Stops for a run that cannot learn. They rest on public facts and noised values alone."""
 
-import math
 from dataclasses import asdict
 
 import numpy as np
 
+from fl_dpftrl.plans.sizing import is_hopeless, noise_ratio
+from fl_dpftrl.steering.choices import can_measure
 from fl_dpftrl.steering.watch import Watch
 from fl_dpftrl.strategies.run.order import RoundOrder
 from fl_dpftrl.strategies.run.state import TrainingState
 
-HOPELESS_RATIO = 4.0
-# A model may need few of its parameters to be right, as a pretrained one does. So a run is refused
-# only if the noise also hides the updates in a single direction, or nearly.
-_FAINT_SIGNAL = 32.0
 _GO_ON = "To train all the same, pass safeguards=False."
 _CAUSES = {
     "node": "Likely causes: the nodes reply with errors, with NaN, with other keys or with an "
@@ -40,21 +37,34 @@ def before_a_round(state: TrainingState, order: RoundOrder) -> None:
             f"{_CAUSES[state.plan.unit]} strategy.rehearse finds most causes for free. Once it is "
             f"mended, start again: with a state_dir, the run goes on from here. {_GO_ON}"
         )
+    if state.measures and 2 * state.round > state.plan.rounds:
+        raise CannotLearnError(
+            f"The run stops after round {state.round}, because the noise still hides the norm of "
+            f"an update, so it has not begun to train. {_CAUSES[state.plan.unit]} A new run can be "
+            f"given a clipping_norm. {_GO_ON}"
+        )
 
 
 def check_finite(state: TrainingState) -> None:
-    if not np.isfinite(state.sent_weights()).all():
-        raise CannotLearnError(
-            f"The model holds NaN or infinity after round {state.round}, so no later round could "
-            "help. The step is far too large: lower server_learning_rate or clipping_norm in a new "
-            "run, or leave both out."
-        )
+    """A float16 array that has overflowed is sent as its largest value, and is as useless."""
+    for slot in state.layout.slots:
+        values, largest = state.weights[slot.span], np.finfo(slot.dtype).max
+        if not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:
+            raise CannotLearnError(
+                f"Array {slot.key!r} holds NaN or infinity after round {state.round}, so no later "
+                "round could help. The step is far too large: lower server_learning_rate or "
+                "clipping_norm in a new run, or leave both out."
+            )
 
 
 def hopeless(state: TrainingState) -> str | None:
     plan, size = state.plan, state.layout.size
-    signal = plan.rounds * state.cohort
-    if signal >= plan.rmse * min(_FAINT_SIGNAL, math.sqrt(size) / HOPELESS_RATIO):
+    if not is_hopeless(plan, state.cohort, size):
+        if "choices" in state.notes and not can_measure(plan, state.cohort, state.notes["excess"]):
+            return (
+                f"With a cohort of {state.cohort:,}, the noise would hide an update's norm for "
+                "over half of this run. Give a clipping_norm, or use a larger cohort or epsilon."
+            )
         return None
     more = {
         "node": "If each node holds many people's records, as a hospital does, protect those with "
@@ -63,7 +73,7 @@ def hopeless(state: TrainingState) -> str | None:
     }
     return (
         f"This run cannot learn. In {size:,} trained parameters, its noise is "
-        f"{plan.rmse * math.sqrt(size) / signal:.3g} times as long as all the updates of "
+        f"{noise_ratio(plan, state.cohort, size):.3g} times as long as all the updates of "
         f"{plan.rounds:,} rounds with a cohort of {state.cohort:,}. {more[plan.unit]}, a larger "
         "epsilon, or far fewer trained parameters. `fl-dpftrl plan --parameters` weighs these."
     )

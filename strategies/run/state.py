@@ -134,6 +134,11 @@ class TrainingState:
         return Vector(tuple(parts))
 
     @property
+    def measures(self) -> bool:
+        """Whether the next round only looks for the clipping norm."""
+        return "choices" in self.notes and not self.notes["choices"]["typical"]
+
+    @property
     def usual_share(self) -> float:
         """The update's, apart from a run's first rounds."""
         shares = sum(part.share for part in self._users_parts)

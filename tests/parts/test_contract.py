@@ -12,11 +12,13 @@ from fl_dpftrl.parts.contract import Units
 from fl_dpftrl.parts.counts import Categories, Histogram
 from fl_dpftrl.parts.metric import Metric
 from fl_dpftrl.parts.moments import Moments
+from fl_dpftrl.parts.norms import Clipped, Contributors, Lengths
 from fl_dpftrl.parts.source import Source
 from fl_dpftrl.parts.vector import KINDS, Vector
 from fl_dpftrl.parts.vote import Vote
 
-PARTS = [Metric("loss", -2.0, 5.0, 0.1), Vote(0.3, 0.05, 0.5, 0.1)]
+PARTS = [Metric("loss", -2.0, 5.0, 0.1), Vote(0.3, 0.05, 0.5, 0.1), Clipped(0.05)]
+PARTS += [Contributors(0.1, True), Contributors(0.1, False), Lengths(0.2, 1.0), Lengths(0.2, 1e300)]
 NORMS = [0.0, 1e-300, 1e-9, 0.5, 0.999, 1.0, 7.0, 1e300, np.inf]
 METRICS = [{"loss": x, "norm_bit": 1} for x in (-1e308, 0, 10**400, np.nan, np.inf, "a", [1], 3)]
 UNITS = Units.of_updates(NORMS, [*METRICS, {}])

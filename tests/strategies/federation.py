@@ -87,6 +87,7 @@ def noiseless(rounds=1, min_separation=1):
 
 def strategy_of(plan=None, kind=DPFTRL, **options):
     defaults = {"clipping_norm": 1.0, "num_sampled_clients": 2, "cohort_timeout": 0}
+    defaults["safeguards"] = False  # So few nodes, with such updates, would not be let train.
     return kind(plan or plan_of(), **(defaults | options))
 
 

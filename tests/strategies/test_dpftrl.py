@@ -268,6 +268,16 @@ def test_opting_in_releases_clients_numbers_and_the_statement_says_so():
         assert words not in str(strategy_of().statement()["not_covered"])
 
 
+def test_a_metric_that_is_a_list_is_averaged_or_named_in_the_log(caplog):
+    grid = Nodes(2, lambda m: reply(m, recalls=[m.metadata.dst_node_id, 1], loss=1))
+    result = train(strategy_of(noiseless(), release_client_metrics=True), grid)
+    assert result.train_metrics_clientapp[1]["recalls"] == [10.5, 1]
+    train(strategy_of(plan_of(3, 1), private_metrics={"recalls": (0, 1), "loss": (0, 1)}), grid)
+    assert (
+        caplog.text.count("private metric") == caplog.text.count("'recalls' is missing or a") == 1
+    )
+
+
 def test_central_evaluation_sees_the_first_model_and_each_release():
     result = train(strategy_of(), Nodes(4), evaluate_fn=lambda t, _: {"round": t})
     assert result.evaluate_metrics_serverapp == {t: {"round": t} for t in range(7)}
@@ -287,7 +297,7 @@ def test_a_reply_that_comes_on_a_later_pull_still_counts():
 
 BAD_NUMBERS = [math.nan, math.inf, -1, "1", True]
 BAD_ARGUMENTS = {
-    "clipping_norm": [*BAD_NUMBERS, 0, None],
+    "clipping_norm": [*BAD_NUMBERS, 0],
     "num_sampled_clients": [*BAD_NUMBERS, 0, 2.5],
     "server_learning_rate": [*BAD_NUMBERS, 0, [0.1], lambda t: math.nan],
     "server_momentum": [*BAD_NUMBERS, 1],

@@ -86,7 +86,7 @@ def test_it_finds_idle_and_tied_arrays_and_stays_ok():
 )
 def test_it_holds_the_updates_norms_against_the_clipping_norm(update, words):
     ok, text = rehearsed(lambda m: reply(m, update))
-    assert ok
+    assert ok == bool(update)
     assert words in text
 
 

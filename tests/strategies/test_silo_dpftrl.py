@@ -38,6 +38,7 @@ def records(rounds=4, cohort=3 * PEOPLE, **options):
 
 def strategy_of(plan=None, **options):
     defaults = {"clipping_norm": 10.0, "min_available_nodes": 3, "cohort_timeout": 0}
+    defaults["safeguards"] = False  # So few people would not be let train.
     return SiloDPFTRL(plan or records(), **defaults | options)
 
 
@@ -86,7 +87,7 @@ def test_only_a_silos_first_reply_counts():
 
 
 def test_round_one_waits_for_every_silo_and_later_rounds_do_not():
-    strategy, grid = strategy_of(), Nodes(2, silo)
+    strategy, grid = strategy_of(min_cohort=1), Nodes(2, silo)
     with pytest.raises(RuntimeError, match="asks for 3 nodes, and 2 are connected"):
         train(strategy, grid)
     train(strategy, Nodes(3, silo), num_rounds=1)

@@ -82,7 +82,7 @@ def test_overrides_win(tmp_path):
         (CONFIG | {"Min-Seperation": 3}, "'Min-Seperation'.* 'min-separation'"),
         (CONFIG | {"private-metric.loss": "0, 1"}, "'private-metric.loss'.* 'private-metrics.'"),
         (without("delta") | {"detla": 1e-5}, "'detla'. Is 'delta' meant"),
-        (without("clipping-norm"), "needs the key 'clipping-norm'"),
+        (without("delta"), "needs the key 'delta'"),
         (CONFIG | {"epsilon": "2"}, "'epsilon' must be a number"),
         (CONFIG | {"num-sampled-clients": 2.0}, "'num-sampled-clients' must be a whole number"),
         (CONFIG | {"num-server-rounds": True}, "'num-server-rounds' must be a whole number"),

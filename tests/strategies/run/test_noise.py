@@ -107,7 +107,7 @@ def test_a_model_can_take_the_same_values_with_and_without_a_unit(dtype, unit):
     update = np.linspace(0, 1e-3, SIZE, dtype=dtype)
 
     def released(update):
-        model, options = zeros(SIZE, dtype), {"server_learning_rate": 0.3}
+        model, options = zeros(SIZE, dtype), {"server_learning_rate": 0.3, "safeguards": False}
         if unit == "node":
             strategy, grid = strategy_of(**options), Nodes(4, lambda m: reply(m, update))
         else:

@@ -39,7 +39,8 @@ def sampled(rounds=6, population=40, cohort=4, bands=2, **options):
 
 
 def strategy_of(plan=None, **options):
-    return DPFTRL(plan or sampled(), **{"clipping_norm": 1.0, "cohort_timeout": 0} | options)
+    defaults = {"clipping_norm": 1.0, "cohort_timeout": 0, "safeguards": False}
+    return DPFTRL(plan or sampled(), **defaults | options)
 
 
 def silent(message):

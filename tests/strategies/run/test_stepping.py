@@ -1,0 +1,119 @@
+"""A run that is given no norm finds its settings, inside the plan's ε."""
+
+import logging
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from fl_dpftrl import make_plan
+from fl_dpftrl.silos import answer
+from fl_dpftrl.strategies import DPFTRL, SiloDPFTRL
+from fl_dpftrl.strategies.run.stepping import stepper_of
+from tests.consortium.members import Members
+from tests.strategies.covariance import implied_mu, planned_mu
+from tests.strategies.federation import Nodes, flat, models_of, plan_of, reply, train, zeros
+
+BUDGET = {"epsilon": 1.0, "delta": 1e-5}
+NODES = make_plan(rounds=30, population=600, cohort=60, epsilon=4, delta=1e-5)
+RECORDS = make_plan(
+    rounds=60, unit="record", population=6000, cohort=600, mechanism="independent", **BUDGET
+)
+
+
+class Table:
+    """A logistic model of an outcome that one person in sixteen has."""
+
+    def __init__(self, scale=1.0):
+        rng = np.random.default_rng(0)
+        x = np.hstack([rng.normal(size=(6000, 5)), np.ones((6000, 1))])
+        self.truth = expit(x @ [1.0, -0.7, 0.5, 0, 0, -3.4])
+        self.x, self.y = scale * x, rng.random(6000) < self.truth
+
+    def gradients(self, arrays, rows):
+        return {"w": (expit(self.x[rows] @ arrays["w"]) - self.y[rows])[:, None] * self.x[rows]}
+
+    def risks(self, **options):
+        grid = Nodes(1, lambda m: answer(m, ids=np.arange(6000), gradients=self.gradients, seed=1))
+        strategy = SiloDPFTRL(RECORDS, min_available_nodes=1, seed=0, **options)
+        return expit(self.x @ flat(train(strategy, grid, zeros(6)).arrays))
+
+
+def toward_one(message, rate=0.01):
+    noise = np.random.default_rng(message.metadata.dst_node_id).normal(size=4)
+    return reply(message, rate * (1 + noise - flat(message.content["arrays"])))
+
+
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_a_rare_outcome_gets_the_right_risks_at_any_scale(scale):
+    table = Table(scale)
+    risks = table.risks()
+    assert risks.mean() == pytest.approx(table.y.mean(), rel=0.15)
+    assert np.corrcoef(risks, table.truth)[0, 1] > 0.97
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"server_learning_rate": 0.3}, {"server_momentum": 0.0}, {"server_optimizer": "adam"}],
+    ids=lambda given: next(iter(given)),
+)
+def test_the_run_finds_whatever_it_is_not_given(given):
+    table = Table()
+    assert np.corrcoef(table.risks(**given), table.truth)[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("rate", [1e-6, 0.5])
+def test_nodes_learn_whatever_their_own_rate_and_the_run_says_what_it_chose(rate, caplog):
+    caplog.set_level(logging.INFO, "flwr")
+    strategy, seen = DPFTRL(NODES, seed=0), []
+    grid = Nodes(600, lambda message: toward_one(message, rate))
+    result = train(strategy, grid, evaluate_fn=lambda _, arrays: seen.append(flat(arrays)))
+    assert flat(result.arrays) == pytest.approx(np.ones(4), abs=0.3)
+    assert np.array_equal(seen[-1], flat(result.arrays))
+    last = result.train_metrics_clientapp[30]
+    assert rate / 100 < last["clipping-norm"] < 100 * rate
+    assert f"server_learning_rate={last['server-learning-rate']:.3g}" in caplog.text
+    assert strategy.privacy_spent().epsilon == NODES.epsilon
+
+
+def test_a_run_resumes_with_its_choices_after_any_round(tmp_path):
+    plan = make_plan(rounds=8, population=160, cohort=80, epsilon=8, delta=1e-5)
+    grid = Nodes(160, toward_one)
+    whole = models_of(DPFTRL(plan, seed=3), grid)
+    for t in range(1, 9):
+        result = train(DPFTRL(plan, seed=3, state_dir=tmp_path), grid, num_rounds=t)
+        np.testing.assert_array_equal(flat(result.arrays), whole[t])
+    assert whole[-1].all()
+
+
+def test_a_consortium_finds_its_settings(tmp_path):
+    members = Members(tmp_path, people=300)
+    plan = make_plan(rounds=20, unit="record", population=900, cohort=300, epsilon=4, delta=1e-5)
+    result = train(members.strategy(plan, clipping_norm=None, safeguards=True), members)
+    assert flat(result.arrays) == pytest.approx(np.ones(4), abs=0.3)
+    assert members.spent() == [plan.epsilon] * 3
+
+
+@pytest.mark.parametrize("norm", [None, 0.5])
+def test_the_noise_implies_the_plans_mu_while_the_shares_and_the_norm_change(norm, monkeypatch):
+    """In units of the whole vector, where the update of one node is at most √share long."""
+    plan, cohort, noise, lengths = plan_of(8, 3, noise_multiplier=3.0), 60, [], []
+    strategy = DPFTRL(plan, num_sampled_clients=cohort, clipping_norm=norm, seed=2)
+
+    class Spy:
+        def __init__(self, state, settings):
+            self.own, vector = stepper_of(state, settings), state.vector
+            self.finish = self.own.finish
+            self.unit = state.clipping_norm / np.sqrt(vector.update_share)
+            lengths.append(vector.update_share + sum(part.share for part in vector.parts))
+            noise.append(np.zeros(state.layout.size))
+
+        def take(self, span, noisy):
+            noise[-1][span] = noisy / self.unit
+            self.own.take(span, noisy)
+
+    monkeypatch.setattr("fl_dpftrl.strategies.run.release.stepper_of", Spy)
+    update = np.eye(1, 30_000).ravel()
+    train(strategy, Nodes(3 * cohort, lambda m: reply(m, update)), zeros(30_000, np.float32))
+    assert max(lengths) <= 1 + 1e-12
+    assert implied_mu(np.array(noise)[:, 1:], plan) == pytest.approx(planned_mu(plan), rel=0.025)
