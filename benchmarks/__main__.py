@@ -30,7 +30,12 @@ NAMES = (
     "consortium.kills",
 )
 # These run only when named: docs/explanation/performance.md puts PyTorch on the path.
-WITH_PYTORCH = ("pytorch.silo_step", "pytorch.silo_accuracy", "pytorch.tied_weights")
+WITH_PYTORCH = (
+    "pytorch.silo_step",
+    "pytorch.silo_accuracy",
+    "pytorch.tied_weights",
+    "settings.comparison",
+)
 
 
 def main() -> None:

@@ -1,4 +1,7 @@
-"""One run of a task under the real strategies, with its silos or nodes in this process."""
+"""One run of a task under the real strategies, with its silo or nodes in this process.
+
+With a trusted server, the number of silos changes nothing, so there is one.
+"""
 
 from functools import partial
 from typing import Any
@@ -13,7 +16,7 @@ from fl_dpftrl.silos import answer
 from fl_dpftrl.simulations.network.grid import LocalGrid
 from fl_dpftrl.strategies import DPFTRL, SiloDPFTRL
 
-SILOS, _FIRST_NODE = 2, 10
+_FIRST_NODE = 10
 
 
 def trained(task: Task, plan: Plan, seed: int, **settings: Any) -> dict[str, Values]:
@@ -21,10 +24,10 @@ def trained(task: Task, plan: Plan, seed: int, **settings: Any) -> dict[str, Val
     initial = _record(task.initial(seed))
     if task.local:
         grid = _grid(task.population, partial(_nodes, task))
-        nodes = DPFTRL(plan, num_sampled_clients=task.cohort, seed=seed, **settings)
+        nodes = DPFTRL(plan, seed=seed, **settings)
         return _arrays(nodes.start(grid, initial).arrays)
-    grid = _grid(SILOS, lambda sent: [_silo(task, seed, message) for message in sent])
-    silos = SiloDPFTRL(plan, min_available_nodes=SILOS, seed=seed, **settings)
+    grid = _grid(1, lambda sent: [_silo(task, seed, message) for message in sent])
+    silos = SiloDPFTRL(plan, min_available_nodes=1, seed=seed, **settings)
     return _arrays(silos.start(grid, initial).arrays)
 
 
@@ -33,14 +36,7 @@ def _grid(nodes: int, respond: Any) -> LocalGrid:
 
 
 def _silo(task: Task, seed: int, message: Message) -> Message:
-    silo = message.metadata.dst_node_id - _FIRST_NODE
-    people = np.arange(silo, task.population, SILOS)
-    return answer(
-        message,
-        ids=people,
-        gradients=lambda arrays, rows: task.gradients(arrays, people[rows]),
-        seed=seed * SILOS + silo,
-    )
+    return answer(message, ids=np.arange(task.population), gradients=task.gradients, seed=seed)
 
 
 def _nodes(task: Task, sent: list[Message]) -> list[Message]:

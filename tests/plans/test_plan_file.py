@@ -63,6 +63,16 @@ def test_a_file_of_format_2_still_opens_with_its_guarantee(name, unit, groups, p
     assert (json.loads(written)["format"], plan_file.loads(written, "p", Plan)) == (3, plan)
 
 
+def test_a_file_of_format_3_opens_with_its_budgets_for_questions():
+    plan = Plan.load(FILES / "format-3-questions.json")
+    assert (plan.unit, plan.cohort, plan.statistics, plan.holdout) == ("record", 200, 0.1, 0.2)
+    statement = plan.statement()
+    assert plan.epsilon == pytest.approx(4, rel=1e-4)
+    assert math.hypot(statement["statistics_mu"], statement["scores_mu"]) == pytest.approx(
+        0.925, abs=1e-3
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "change"),
     [

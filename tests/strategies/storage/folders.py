@@ -30,7 +30,6 @@ MIXED = record(
 
 
 def sample(version, to):
-    """Three of six rounds are done."""
     return shutil.copytree(SAMPLES / f"state-v{version}", to)
 
 
