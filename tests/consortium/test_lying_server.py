@@ -424,9 +424,10 @@ class TestWhatIsSentWithoutNoise:
     def test_a_rehearsal_tells_nothing_and_costs_nothing(self, path, monkeypatch):
         liar = Liar(path)
         call, tables = liar.greeting(rehearsal=True), [{}, {"ids": []}, {"gradients": lambda: 0}]
+        tables += [{"ids": ["ann"] * 9}, {"gradients": lambda *given: {"w": 0 * huge(*given)["w"]}}]
         seen = [outcome(liar, call, **own) for own in tables]
         monkeypatch.setattr(Records, "rehearse", lambda *_: {}["Jane Doe"])
-        assert [*seen, outcome(liar, call)] == [seen[0]] * 4
+        assert [*seen, outcome(liar, call)] == [seen[0]] * 6
         assert (seen[0][0]["kind"], seen[0][1], liar.book().runs) == ("greeting", [], {})
 
     def test_a_rehearsal_gets_no_share(self, liar):

@@ -210,6 +210,14 @@ def test_a_rehearsal_is_free_and_keeps_findings_in_the_silo(tmp_path, caplog):
     assert "Connect the other silos" in str(members.strategy().rehearse(members, zeros()))
 
 
+def test_so_it_does_when_all_gradients_vanish(tmp_path, caplog):
+    members = Members(tmp_path, gradients=lambda own, rows: {"w": own["w"] + 0 * rows[:, None]})
+    report = members.strategy().rehearse(members, zeros(), timeout=0)
+    assert report.ok
+    assert "as good as zero" not in str(report)
+    assert "Rehearsal: Every gradient that was tried is zero" in caplog.text
+
+
 def test_a_reply_takes_four_bytes_a_parameter(members):
     sizes = []
 

@@ -106,6 +106,8 @@ def fails_alone(_, rows):
         (lambda _, rows: {"w": VALUES[np.sort(rows)]}, "depends on the other rows"),
         (lambda _, r: {"w": VALUES[r] + 1e-9 * VALUES[r].sum()}, "depends on the other rows"),
         (fails_alone, "IndexError for a single row"),
+        (lambda _, rows: {"w": 0 * VALUES[rows]}, "is zero, or as good as zero"),
+        (lambda _, rows: {"w": 1e-7 * VALUES[rows]}, "batch of one"),
     ],
 )
 def test_a_rehearsal_finds_a_broken_app(gradients, finding):
@@ -138,6 +140,20 @@ def test_a_rehearsal_fails_if_most_rows_have_no_id():
     stored = Stored(VALUES)
     (error,) = rehearsal_of(stored.arrays, [1, 2, *[""] * 18], stored).errors
     assert error.startswith("Most rows have no id")
+
+
+@pytest.mark.parametrize(
+    ("people", "rows", "fails"), [(1, 2, True), (4, 200, True), (4, 8, False), (10, 500, False)]
+)
+def test_a_rehearsal_fails_if_a_handful_of_ids_own_all_rows(people, rows, fails):
+    stored = Stored(np.ones((rows, 2)))
+    errors = rehearsal_of(stored.arrays, np.arange(rows) % people, stored).errors
+    assert ["almost no ids" in error for error in errors] == [True] * fails
+
+
+def test_small_gradients_under_a_small_norm_have_not_vanished():
+    stored = Stored(1e-7 * VALUES)
+    assert rehearsal_of(stored.arrays, range(20), stored, clipping_norm=1e-7) == Findings()
 
 
 def test_a_rehearsal_warns_of_an_adapter_that_remembers_rows():
