@@ -214,7 +214,7 @@ def test_what_would_fail_for_every_row_is_refused(loss, x, reason):
 def test_hugging_faces_rows_and_outputs_are_taken(loss, target, caplog):
     model, on_outputs, pairs = models.bert_with_lora()
     rows = [
-        {name: x.tolist() for name, x in inputs.items()} | {target: y, "text": "Jane"}
+        {name: x.tolist() for name, x in inputs.items()} | {target: y, "text": "Jane", "idx": 7}
         for inputs, y in pairs
     ]
     total = total_of(model, on_outputs if isinstance(loss, str) else loss, rows)
@@ -237,23 +237,20 @@ def test_a_model_that_cannot_run_together_is_tried_that_way_only_once():
     assert agree(total, sum(one_by_one(model, torch.mul, dataset)))
 
 
-@pytest.mark.parametrize("first", [0, 11])
-def test_a_way_that_only_some_rows_take_sends_no_other_row_apart(first):
-    """What a row draws shows whether it ran under `vmap`."""
+def test_after_a_branch_it_is_tried_once_for_each_shared_call():
+    passes = []
 
     def call(layer, x):
-        return layer(functional.dropout(x) * (x.sum().item() if x[0, 0] > 50 else 1))
+        passes.append(1)
+        return layer(x * x.max().item()) if x.isfinite().all() else x
 
-    x = X.clone()
-    x[first, 0] = 99
-    gradients = partial(pytorch.gradients, batch_size=2)
-    model, dataset = Around(nn.Linear(6, 1), call), TensorDataset(x, torch.ones(12))
+    total_of(Around(nn.Linear(6, 1), call), torch.mul, list(zip(X, LABELS, strict=True)))
+    assert len(passes) <= 2 * 12 + 6  # A row's own call is tried under `vmap` too.
 
-    def total(ids):
-        adapter = gradients(model, torch.mul, dataset)
-        return sum_of(pytorch.arrays(model), ids, adapter, silo={"seed": 0})
 
-    odd, others = (
-        [row if (row == first) == side else None for row in range(12)] for side in (1, 0)
-    )
-    assert total(range(12)) == pytest.approx(total(odd) + total(others), abs=1e-9)
+def test_a_way_that_only_some_rows_take_sends_no_other_row_apart():
+    def call(layer, x):
+        return (1e7 * layer(x * (x.sum().item() if x[0, 0] > 0 else 1))).sin()
+
+    dataset = TensorDataset(torch.randn(24, 37), torch.ones(24))
+    assert counted_rows(Around(nn.Linear(37, 3), call), torch.mul, dataset) == 24

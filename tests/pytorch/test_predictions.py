@@ -66,6 +66,14 @@ def test_the_sent_arrays_are_scored_in_eval_mode_and_the_modes_are_put_back():
     assert [layer.training for layer in model.modules()] == [True, True, False, True, True]
 
 
+@pytest.mark.parametrize("make", [models.cnn, models.frames, models.ragged_lstm, models.attention])
+def test_every_kind_of_layer_gives_its_own_outputs(make, caplog):
+    model, _, dataset = make()
+    expected = torch.cat([model(dataset[row][0][None]) for row in range(12)]).softmax(1).detach()
+    assert lines(model, dataset, "classes")[:, 1:] == pytest.approx(expected.numpy(), abs=1e-6)
+    assert not caplog.text
+
+
 def test_hugging_faces_rows_and_logits_are_taken():
     model, _, pairs = models.bert_with_lora()
     found = lines(model, [{**x, "label": y, "text": "a"} for x, y in pairs], "classes")

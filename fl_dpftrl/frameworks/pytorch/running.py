@@ -8,6 +8,7 @@ raises is run as PyTorch usually would.
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -149,28 +150,28 @@ class Runner:
             torch.tensor(call.tags, device="cpu"),
             torch.tensor(call.originals, device="cpu"),
         ]
-        try:
-            if call.shared:
-                return self._played(work, given)
-            return self._together(work, *each(torch.clone, given))
-        except ApartError as error:
-            self._apart[kind] = str(error)
-            raise
+        together = partial(self._together, work, kind)
+        return self._played(together, given) if call.shared else together(*each(torch.clone, given))
 
-    def _together(self, work: Work, batch: Any, tags: Tensor, originals: Tensor) -> Forms:
+    def _together(
+        self, work: Work, kind: object, batch: Any, tags: Tensor, originals: Tensor
+    ) -> Forms:
         layers = SharedLayers(self.leaves(own=len(tags) == 1), len(tags))
         draws = RowDraws(derive(self._key, "draws"), tags, self.reader.device)
         interceptor = Interceptor(layers, originals, draws, self._parameters)
         try:
             return work.together(batch, interceptor)
         except Exception as error:
-            if interceptor.has_branched or not _whatever_the_values(error):
+            if not _whatever_the_values(error):
                 raise
-            # No value has reached Python, so any rows of this outline would fail too, here or
-            # earlier. To remember that spares them the attempt, and changes nobody's way.
+            # These rows have all come the same way, so each would fail here by itself. If no value
+            # has chosen that way, so would any rows of this kind, here or earlier. To remember that
+            # spares them the attempt, and changes nobody's result.
+            if not interceptor.has_branched:
+                self._apart[kind] = str(error)
             raise ApartError(str(error)) from error
 
-    def _played(self, work: Work, given: list[Any]) -> Forms:
+    def _played(self, together: Callable[..., Forms], given: list[Any]) -> Forms:
         """The recorded rows are played too, since who is recorded depends on the others."""
         kind = outline(given)
         for recording in self._tapes:
@@ -179,7 +180,7 @@ class Runner:
                     return self._play(recording, given)
         copy = each(torch.clone, given)
         with uncompiled(), Tape(self._inputs(copy)) as tape:
-            forms = self._together(work, *copy)
+            forms = together(*copy)
         tape.end([x for form in forms.values() for x in vars(form).values()])
         kinds = {key: (type(form), len(vars(form))) for key, form in forms.items()}
         del forms

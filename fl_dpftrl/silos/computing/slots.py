@@ -30,7 +30,7 @@ class RowsDisagreeError(Exception):
 
 
 class ApartError(Exception):
-    """Each of these rows would fail in a call of this shape, beside any rows and in any place."""
+    """Each of these rows would fail in its place in a call of this shape, beside any rows."""
 
 
 @dataclass(frozen=True)
