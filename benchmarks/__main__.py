@@ -32,7 +32,9 @@ NAMES = (
 # These run only when named: docs/explanation/performance.md puts PyTorch on the path.
 WITH_PYTORCH = (
     "pytorch.silo_step",
+    "pytorch.silo_layers",
     "pytorch.silo_accuracy",
+    "pytorch.silo_survival",
     "pytorch.tied_weights",
     "settings.comparison",
 )

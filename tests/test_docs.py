@@ -22,7 +22,8 @@ ROOT = Path(__file__).parents[1]
 DOCS = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *DOCS, *sorted(ROOT.glob("examples/*/*.md"))]
 # The examples of the API page run where they stand, in the docstrings.
-NOT_RUN = {"api.md", "CONTRIBUTING.md"}
+# The recipes need PyTorch, so tests/pytorch/test_recipes.py runs them.
+NOT_RUN = {"api.md", "CONTRIBUTING.md", "silo-recipes.md"}
 BLOCK = re.compile(r"^(<!-- slow -->\n)?```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]*)(?:#([^)\s]+))?\)")
 

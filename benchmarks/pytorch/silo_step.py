@@ -14,9 +14,9 @@ import re
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
@@ -33,7 +33,13 @@ from fl_dpftrl.silos.protocol import Request, most_units
 from fl_dpftrl.silos.sealing import Opener
 from fl_dpftrl.simulations.network.nodes import train_message
 
-MODES = ("hooks", "ghost", "ew", "functorch")
+MODES = {
+    "hooks": "hooks",
+    "ghost": "ghost clipping",
+    "ew": "expanded weights",
+    "functorch": "functorch",
+}
+PARTS = {1: "one batch", 4: "four batches"}
 
 
 def mlp() -> tuple[nn.Module, torch.Tensor]:
@@ -94,6 +100,17 @@ def opacus(model: nn.Module, dataset: TensorDataset, mode: str, parts: int) -> C
     return step
 
 
+def fastest_opacus(model: nn.Module, dataset: TensorDataset) -> tuple[str, Callable[[], None]]:
+    """Its name and its step, among the modes that work for this model."""
+    steps = {}
+    for mode, parts in itertools.product(MODES, PARTS):
+        with suppress(Exception):
+            step = opacus(model, dataset, mode, parts)
+            step()
+            steps[f"Opacus ({MODES[mode]}, {PARTS[parts]})"] = step
+    return min(steps.items(), key=lambda peer: min(timed(peer[1]) for _ in range(2)))
+
+
 def peak_megabytes(work: Callable[[], object]) -> float:
     """How far the work raises the resident memory (Linux)."""
 
@@ -110,24 +127,15 @@ def peak_megabytes(work: Callable[[], object]) -> float:
 
 def compare(name: str, target: float, model: nn.Module, inputs: torch.Tensor) -> Iterator[Row]:
     dataset = TensorDataset(inputs, torch.randint(10, (len(inputs),)))
-    steps: dict[str, Any] = {}
-    for mode, parts in itertools.product(MODES, (1, 4)):
-        try:
-            step = opacus(model, dataset, mode, parts)
-            step()
-        except Exception as error:
-            yield Row(name, "", f"Opacus's {mode} in {parts} fails: {type(error).__name__}")
-        else:
-            steps[f"Opacus's {mode} in {parts}"] = step
-    peer = min(steps, key=lambda peer: min(timed(steps[peer]) for _ in range(2)))
+    peer, step = fastest_opacus(model, dataset)
     sent, twin = pytorch.arrays(model), copy.deepcopy(model)
 
     def with_messages() -> object:
         twin.load_state_dict(sent.to_torch_state_dict(), strict=False)
-        steps[peer]()
+        step()
         return ArrayRecord({key: x for key, x in twin.state_dict().items() if key in sent})
 
-    works = (ours(model, dataset), steps[peer], with_messages)
+    works = (ours(model, dataset), step, with_messages)
     peers = (peer, f"{peer}, with its messages")
     mine, *others = in_turn(*(partial(timed, work) for work in works), repeats=15)
     for label, theirs in zip(peers, others, strict=True):

@@ -69,6 +69,11 @@ def outcome(name: str, *, within: float = np.inf, scaled: bool = True) -> Rows:
     return Rows(_features(name, scaled), happened.to_numpy(np.float32)).shuffled()
 
 
+def survival(name: str) -> Rows:
+    """The targets are the time, and whether it is that of an event."""
+    return Rows(_features(name, True), _table(name)[["time", "event"]].to_numpy("f")).shuffled()
+
+
 def measurement(name: str, column: str) -> Rows:
     """One of a table's numbers, scaled to a deviation of 1, to predict from the others."""
     values = _table(name)[column]
