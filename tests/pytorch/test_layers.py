@@ -77,6 +77,18 @@ def test_so_it_does_partly_frozen_used_twice_and_from_a_learned_start(kind, froz
     assert not caplog.text
 
 
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_so_does_a_cell_in_a_loop(kind, caplog):
+    def call(cell, x):
+        state = None
+        for step in x.unbind(1):
+            state = cell(step, state)
+        return torch.cat(state) if kind is nn.LSTMCell else state
+
+    assert_own(Around(kind(3, 4, bias=kind is not nn.RNNCell), call), torch.randn(12, 5, 3))
+    assert not caplog.text
+
+
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("way", ["packed", "projected"])
 def test_what_has_no_stand_in_gives_them_a_row_at_a_time(way):

@@ -132,6 +132,7 @@ def test_no_target_buys_more_than_the_clipping_norm():
             None,
             "Use pos_weight",
         ),
+        (lambda x, y: functional.mse_loss(x[:, 0], y, weight=y), X[:, 0], None, "for each row"),
         (nn.CrossEntropyLoss(WEIGHTS), LABELS, [1, 2, 3], "not to both"),
         (lambda x, _: x, LABELS.expand(3, 12).T, [1, 2, 3], "one label a row"),
         (nn.CrossEntropyLoss(), LABELS, [0, 0, 0], "above 0"),

@@ -70,7 +70,7 @@ def _of_margins(_: Tensor, target: Tensor, *, weight: Tensor, **__: Any) -> _Ter
     return _Term(weight.gather(0, target.flatten()), weight.amax(), None)
 
 
-def _of_binary(
+def _of_values(
     _: Tensor, target: Tensor, *, weight: Tensor | None, pos_weight: Any = None, **__: Any
 ) -> _Term | None:
     if weight is not None and weight.numel() == 1:
@@ -87,6 +87,8 @@ _TERMS: dict[Any, Callable[..., _Term | None]] = {
     functional.cross_entropy: _of_labels,
     functional.nll_loss: _of_labels,
     functional.multi_margin_loss: _of_margins,
-    functional.binary_cross_entropy: _of_binary,
-    functional.binary_cross_entropy_with_logits: _of_binary,
+    functional.binary_cross_entropy: _of_values,
+    functional.binary_cross_entropy_with_logits: _of_values,
+    functional.mse_loss: _of_values,
+    functional.huber_loss: _of_values,
 }

@@ -37,7 +37,8 @@ from fl_dpftrl.silos.computing.forms import Form, Forms
 from fl_dpftrl.silos.computing.slots import ApartError, Call
 
 _SAVED = "A hook on saved tensors, which checkpointing uses too, would see all rows at once."
-_OF_SEQUENCES = (nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
+_RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+_OF_SEQUENCES = (nn.Embedding, nn.MultiheadAttention, *_RECURRENT)
 # About how many times as quickly an accelerator gets through a row. Python is no quicker there.
 _ACCELERATION = 32
 # A recurrent layer starts about as many kernels as so many others.
@@ -97,7 +98,7 @@ class Runner:
             if not isinstance(layer, nn.Embedding | nn.EmbeddingBag)
             for p in layer.parameters(recurse=False)
         ]
-        layers = sum(_STEPS if isinstance(layer, nn.RNNBase) else 1 for layer in self.layers)
+        layers = sum(_STEPS if isinstance(layer, _RECURRENT) else 1 for layer in self.layers)
         overhead = costs.overhead(layers, [p.shape for p in held], reads_sequences)
         return overhead if self.reader.device.type == "cpu" else _ACCELERATION * overhead
 

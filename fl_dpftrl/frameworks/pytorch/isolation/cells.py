@@ -133,3 +133,4 @@ CELLS: dict[Any, Cell] = {
     torch.rnn_tanh: Cell(partial(_rnn, Tensor.tanh_), partial(_rnn_back, lambda x: 1 - x * x)),
     torch.rnn_relu: Cell(partial(_rnn, Tensor.relu_), partial(_rnn_back, torch.sign)),
 }
+ONE_STEP = {getattr(torch, f"{func.__name__}_cell"): cell for func, cell in CELLS.items()}

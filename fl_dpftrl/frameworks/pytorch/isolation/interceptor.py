@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fl_dpftrl.frameworks.pytorch import private
 from fl_dpftrl.frameworks.pytorch.isolation import allowed, recurrent
-from fl_dpftrl.frameworks.pytorch.isolation.cells import CELLS
+from fl_dpftrl.frameworks.pytorch.isolation.cells import CELLS, ONE_STEP
 from fl_dpftrl.frameworks.pytorch.isolation.draws import RowDraws
 from fl_dpftrl.frameworks.pytorch.isolation.layers import STAND_INS, SharedLayers
 from fl_dpftrl.frameworks.pytorch.isolation.state import Notice, Parameters
@@ -91,6 +91,9 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
     def _recurrent(self, *args: Any, cell: Any, **named: Any) -> Any:
         return None if named else recurrent.run(cell, self.layers, self._draws, *args)
 
+    def _step(self, *args: Any, cell: Any, **named: Any) -> Any:
+        return None if named else recurrent.step(cell, self.layers, *args)
+
 
 def _align(whole: Tensor, originals: Tensor) -> None:
     """Give spare slots the values of the row that they repeat, which they may round differently.
@@ -113,6 +116,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     Tensor.__contains__: Interceptor._contains,
     Tensor.requires_grad.__get__: Interceptor._requires_grad,
     **{func: partial(Interceptor._recurrent, cell=cell) for func, cell in CELLS.items()},
+    **{func: partial(Interceptor._step, cell=cell) for func, cell in ONE_STEP.items()},
 }
 _DRAWS: dict[Any, Callable[..., Any]] = {
     functional.dropout: RowDraws.dropout,

@@ -22,8 +22,7 @@ def run(
         return None
     weights, has_biases, depth, dropout, training, bidirectional, batch_first = arguments
     each, ways = 2 + 2 * has_biases, 1 + bidirectional
-    computed = any(differs_by_row(w) and layers.key(w) is None for w in weights)
-    if len(weights) != each * ways * depth or computed or dropout == 1:
+    if len(weights) != each * ways * depth or _computed(layers, weights) or dropout == 1:
         return None
     x, ends = x.transpose(0, 1) if batch_first else x, []
     starts = [start] if isinstance(start, Tensor) else start
@@ -38,6 +37,19 @@ def run(
             ends.append(end)
         x = torch.cat(outputs, 2) if bidirectional else outputs[0]
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*ends, strict=True))
+
+
+def step(cell: Cell, layers: SharedLayers, x: Tensor, start: Any, *weights: Any) -> Any:
+    """An `LSTMCell` and its like are a sequence of one step."""
+    if len(weights) != 4 or x.ndim != 2 or _computed(layers, weights):
+        return None
+    is_one = isinstance(start, Tensor)
+    _, *end = _one_way(cell, layers, x[None], [start] if is_one else list(start), weights)
+    return end[0] if is_one else tuple(end)
+
+
+def _computed(layers: SharedLayers, weights: Sequence[Any]) -> bool:
+    return any(differs_by_row(w) and layers.key(w) is None for w in weights)
 
 
 def _one_way(
