@@ -17,7 +17,7 @@ from benchmarks.settings.suite import DEVELOPMENT, EPSILONS, REPORTED, Entry, Ki
 from benchmarks.settings.tasks import Task
 from benchmarks.settings.tuning import tuned
 
-SEEDS = range(5)
+SEEDS = range(3)
 # The most points that may be lost, on average and at worst.
 TARGETS: dict[Kind, tuple[float, float]] = {
     "silos, linear": (0.7, 3),

@@ -3,6 +3,7 @@
 With a trusted server, the number of silos changes nothing, so there is one.
 """
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -14,21 +15,29 @@ from benchmarks.settings.tasks import Task
 from fl_dpftrl import Plan
 from fl_dpftrl.silos import answer
 from fl_dpftrl.simulations.network.grid import LocalGrid
-from fl_dpftrl.strategies import DPFTRL, SiloDPFTRL
+from fl_dpftrl.strategies import DPFTRL, CannotLearnError, SiloDPFTRL
 
 _FIRST_NODE = 10
 
 
 def trained(task: Task, plan: Plan, seed: int, **settings: Any) -> dict[str, Values]:
-    """The model that a run returns. `settings` are arguments of the strategy."""
+    """The model that a run returns, or the initial one if it is stopped.
+
+    `settings` are arguments of the strategy.
+    """
     initial = _record(task.initial(seed))
+    strategy: DPFTRL | SiloDPFTRL
     if task.local:
         grid = _grid(task.population, partial(_nodes, task))
-        nodes = DPFTRL(plan, seed=seed, **settings)
-        return _arrays(nodes.start(grid, initial).arrays)
-    grid = _grid(1, lambda sent: [_silo(task, seed, message) for message in sent])
-    silos = SiloDPFTRL(plan, min_available_nodes=1, seed=seed, **settings)
-    return _arrays(silos.start(grid, initial).arrays)
+        strategy = DPFTRL(plan, seed=seed, **settings)
+    else:
+        grid = _grid(1, lambda sent: [_silo(task, seed, message) for message in sent])
+        strategy = SiloDPFTRL(plan, min_available_nodes=1, seed=seed, **settings)
+    try:
+        return _arrays(strategy.start(grid, initial).arrays)
+    except CannotLearnError as error:
+        print(error, file=sys.stderr)
+        return _arrays(initial)
 
 
 def _grid(nodes: int, respond: Any) -> LocalGrid:
