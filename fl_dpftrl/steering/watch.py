@@ -17,7 +17,7 @@ from fl_dpftrl.steering.variances import Variances
 
 LATE_SHARE = 0.005
 _HEALTHY, _ALMOST_NOBODY, _FALSE_ALARMS = 0.5, 0.2, 1e-4
-_EARLY_ROUNDS, _MOST_OF_THE_RUN, _MOST_OF_A_ROUND = 10, 0.05, 0.4
+_EARLY_ROUNDS, _MOST_OF_THE_RUN, _MOST_OF_A_ROUND, _MOST_OF_THE_ROOM = 10, 0.05, 0.4, 0.8
 # In standard deviations: for finding a dead run in the early rounds, and for knowing a live one.
 _POWER, _ALIVE = 3.0, 3.0
 
@@ -39,11 +39,18 @@ class Watch:
     """The share of the cohort that contributed, once that is known to be too small."""
 
     @classmethod
-    def after(cls, server_round: int, plan: Plan, cohort: int, excess: float) -> Self:
-        """The early share is the least that finds a dead run in time, unless that costs much."""
+    def after(
+        cls, server_round: int, plan: Plan, cohort: int, excess: float, room: float = 1.0
+    ) -> Self:
+        """The early share is the least that finds a dead run in time, unless that costs much.
+
+        `room` is the share that the user's own parts leave.
+        """
         rounds = min(_EARLY_ROUNDS, plan.rounds)
         noise = plan.noise_multiplier**2 * excess * plan.factorization.row_errors()[rounds - 1]
-        most = min(_MOST_OF_A_ROUND, _MOST_OF_THE_RUN * plan.rounds / rounds)
+        most = min(
+            _MOST_OF_A_ROUND, _MOST_OF_THE_ROOM * room, _MOST_OF_THE_RUN * plan.rounds / rounds
+        )
         shares = np.geomspace(LATE_SHARE, 4 * most, 60)
         doubt = _doubt(plan, cohort, noise, rounds * shares) + _POWER * math.sqrt(noise) / cohort
         enough = shares[_HEALTHY * rounds * np.sqrt(shares) >= doubt]

@@ -16,7 +16,7 @@ from fl_dpftrl.silos import protocol
 from fl_dpftrl.silos.sealing import Opener
 from fl_dpftrl.strategies.run.caveats import SEEDED_SILO, SILOS, Caveats
 from fl_dpftrl.strategies.run.collector import Config, Question, Sums, Tally
-from fl_dpftrl.strategies.run.operator_log import problems_of
+from fl_dpftrl.strategies.run.operator_log import NOT_COVERED, problems_of
 from fl_dpftrl.strategies.run.state import TrainingState
 from fl_dpftrl.strategies.selection.contract import Cohort
 
@@ -96,7 +96,7 @@ class SealedSums:
             del content, values  # Before the next one arrives.
         if self.request.kind != "round" and tally.usable < len(self.node_ids):
             raise RuntimeError(
-                f"Only {tally.usable:,} of {len(self.node_ids):,} silos answered, so nothing was "
-                f"released or spent. {problems_of(tally.problems)}"
+                f"{NOT_COVERED} Only {tally.usable:,} of {len(self.node_ids):,} silos answered, so "
+                f"nothing was released or spent. {problems_of(tally.problems)}"
             )
         return Sums(descent, parts)

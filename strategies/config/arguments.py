@@ -84,7 +84,7 @@ def run_of_nodes(strategy: str, given: Arguments, collector: Collector) -> Run:
     least = _optional("min_cohort", given, at_most=settings.cohort)
     available = _optional("min_available_nodes", given)
     selection: Selection = CountedNodes(plan.rule.limits, plan.rounds, least, available)
-    if turns := plan.rule.turns:
+    if plan.rule.turns:
         for name in filter(given.get, _BETRAYING_THE_SAMPLE):
             raise ValueError(_betraying(name))
         if settings.cohort != plan.cohort or not plan.population:
@@ -92,7 +92,7 @@ def run_of_nodes(strategy: str, given: Arguments, collector: Collector) -> Run:
                 f"num_sampled_clients is {settings.cohort:,}, and the plan samples for cohort="
                 f"{plan.cohort:,}. The plan alone sets each node's chance, so leave it out."
             )
-        selection = SampledNodes(turns, plan.population, least, available, settings.seed)
+        selection = SampledNodes(plan.population, least, available, settings.seed)
     return Run(plan, settings, selection, collector, _store(plan, settings, given["state_dir"]))
 
 

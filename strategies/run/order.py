@@ -57,9 +57,8 @@ class RoundOrder:
     def _may_lag(self) -> bool:
         """While the store is not ours, another process may be moving the run on."""
         known = self._released
-        return not self._store.locked and bool(
-            known.rounds < known.plan.rounds or known.plan.holdout
-        )
+        has_questions = known.plan.statistics or known.plan.holdout
+        return not self._store.locked and bool(known.rounds < known.plan.rounds or has_questions)
 
     def attach(self, model: Mapping[str, Array] | None, *, initial: bool = False) -> TrainingState:
         """The state to go on from. An `initial` model stands until a round is released."""

@@ -140,6 +140,9 @@ class Call(Generic[T]):
         if not run.collector.adds_noise:  # The silos charge it before the server hears of it.
             self._store(state, number=number)
         sums = run.sum_of(collection, send(question, collection), tally)
+        if cohort.present and not state.history:  # Under new ids, these nodes could train too.
+            run.order.note(scored=[node.hex() for node in cohort.present])
+            state.history.present = cohort.present
         noisy = sums.parts * vector.scale
         if run.collector.adds_noise:
             seed = run.settings.seed

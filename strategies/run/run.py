@@ -19,7 +19,7 @@ from fl_dpftrl.strategies.run.settings import Settings
 from fl_dpftrl.strategies.run.state import TrainingState, config_for
 from fl_dpftrl.strategies.run.store import Store
 from fl_dpftrl.strategies.selection.contract import Cohort, Pool, Selection
-from fl_dpftrl.strategies.selection.history import Nodes
+from fl_dpftrl.strategies.selection.history import Nodes, witnesses
 
 
 class Run:
@@ -85,6 +85,7 @@ class Run:
             strangers = self._strangers(state, nodes)
             return replace(pool, objection=strangers) if strangers else pool
 
+        self._resuming |= question  # It may come long after the last round.
         try:
             pool = self.settings.patience.wait(look, report)
         finally:
@@ -92,7 +93,8 @@ class Run:
         if self.settings.min_usable_replies and self.collector.adds_noise:
             self.order.remember("not_covered", caveats.STOPS_FOR_REPLIES)
         if question:
-            return Cohort(list(pool.nodes.values()), len(pool.nodes))
+            scored = witnesses(pool.nodes) if state.plan.unit == "node" else []
+            return Cohort(list(pool.nodes.values()), len(pool.nodes), present=scored)
         self._resuming &= bool(state.round) and state.history.knows_all(pool.nodes)
         return self.selection.choose(pool, state.history, state.cohort, state.cohort_key)
 
@@ -137,7 +139,8 @@ class Run:
         """A resumed run objects to them, unless any node may train in every round."""
         history, plan = state.history, state.plan
         free = plan.max_participations == plan.rounds and not plan.holdout
-        if free or not self._resuming or not history or history.knows_all(nodes):
+        remembers = history or history.present
+        if free or not self._resuming or not remembers or history.knows_all(nodes):
             return None
         if (share := history.share_among(nodes)) > 0.5:
             return None

@@ -29,7 +29,7 @@ def before_a_round(state: TrainingState, order: RoundOrder) -> None:
     if not state.round and (reason := hopeless(state)):
         raise CannotLearnError(f"{reason} No round was sent. {_GO_ON}")
     if "watch" in state.notes and (watch := Watch(**state.notes["watch"])).found is not None:
-        anew = Watch.after(state.round, state.plan, state.cohort, watch.excess)
+        anew = Watch.after(state.round, state.plan, state.cohort, watch.excess, state.usual_share)
         order.note(watch=asdict(anew))
         raise CannotLearnError(
             f"The run stops after round {state.round}, because almost nobody contributes: by a "

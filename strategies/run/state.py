@@ -193,14 +193,17 @@ def first_notes(plan: Plan, settings: Settings) -> dict[str, Any]:
     """A run watches and steers itself only if it began so."""
     notes: dict[str, Any] = {"excess": settings.excess}
     if settings.safeguards and plan.noise_multiplier:
-        notes["watch"] = asdict(Watch.after(0, plan, settings.cohort, settings.excess))
+        room = 1 - sum(part.share for part in parts_of(plan, settings.fixed(plan)))
+        notes["watch"] = asdict(Watch.after(0, plan, settings.cohort, settings.excess, room))
     if settings.clipping_norm is None:
         notes["choices"] = asdict(Choices())
     return notes
 
 
 def history_of(plan: Plan, notes: Mapping[str, Any]) -> History:
-    return History(Holdout(plan.holdout, bytes.fromhex(notes["holdout"])))
+    history = History(Holdout(plan.holdout, bytes.fromhex(notes["holdout"])), plan.rule.turns)
+    history.present = [*map(bytes.fromhex, notes.get("scored", ()))]
+    return history
 
 
 def results_of(notes: Mapping[str, Any], kind: str) -> list[Any]:

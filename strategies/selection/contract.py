@@ -68,7 +68,12 @@ class Selection(Protocol):
         """`key` is the run's own, and is stored."""
 
 
-def held_out_pool(server_round: int, nodes: Nodes, history: History) -> Pool:
+def held_out_pool(next_round: Pool, history: History, planned: float) -> Pool:
+    """A score must not spend its budget on the first few nodes that connect."""
+    server_round, nodes = next_round.server_round, next_round.nodes
     held = dict(compress(nodes.items(), history.holdout.holds(nodes)))
-    lack = f"None of the {len(nodes):,} connected nodes is held out."
-    return Pool(server_round, held, None if held else lack)
+    lack = None if held else f"None of the {len(nodes):,} connected nodes is held out."
+    if server_round == 1:
+        lack = next_round.lack or lack
+    wish = f"The plan counts on {planned:,.0f} nodes, and {len(nodes):,} are connected."
+    return Pool(server_round, held, lack, wish if len(nodes) < round(planned) else None)

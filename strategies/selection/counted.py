@@ -35,14 +35,15 @@ class CountedNodes:
             lack = self._facts(pool, f"needs min_cohort={fewest:,}")
             return replace(pool, lack=f"{lack} {_remedy(len(nodes), len(eligible))}")
         # The hash may hold a few too many out. With everyone there, waiting would bring nobody.
-        planned = cohort * self.limits.min_separation / (1 - history.holdout.share)
+        planned = self._planned(history, cohort)
         short = len(eligible) < cohort and not (history.holdout.share and len(nodes) >= planned)
         return replace(pool, wish=self._facts(pool, f"would like {cohort:,}")) if short else pool
 
     def look_for_a_question(
         self, server_round: int, nodes: Nodes, history: History, cohort: int
     ) -> Pool:
-        return held_out_pool(server_round, nodes, history)
+        pool = self.look(server_round, nodes, history, cohort)
+        return held_out_pool(pool, history, self._planned(history, cohort))
 
     def choose(self, pool: Pool, history: History, cohort: int, key: bytes) -> Cohort:
         places, identities = by_id(pool.nodes, pool.eligible), list(pool.nodes)
@@ -51,6 +52,9 @@ class CountedNodes:
         chosen = [identities[place] for place in drawn.tolist()]
         present = witnesses(history.latest_among(pool.nodes) + chosen)
         return Cohort([pool.nodes[node] for node in chosen], cohort, chosen, present)
+
+    def _planned(self, history: History, cohort: int) -> float:
+        return cohort * self.limits.min_separation / (1 - history.holdout.share)
 
     def _before_round_1(self, connected: int, cohort: int) -> str | None:
         separation, needed = self.limits.min_separation, self.min_available_nodes

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_dpftrl.rules.turns import Holdout
+from fl_dpftrl.rules.turns import Holdout, Turns
 
 Identity: TypeAlias = bytes | int
 """A node's public key where Flower gives one, else its id."""
@@ -21,15 +21,19 @@ _NOBODY = Holdout(0.0, b"")
 
 
 class History:
-    """It holds identities, or under a secret sample only digests of those first connected."""
+    """It holds identities, or under a secret sample only digests of those first connected.
 
-    def __init__(self, holdout: Holdout = _NOBODY) -> None:
-        self.holdout = holdout
+    `holdout` and `turns` are those that the run began with. A plan that is made again for a resume
+    may have other turns, which would not fit the stored noise.
+    """
+
+    def __init__(self, holdout: Holdout = _NOBODY, turns: Turns | None = None) -> None:
+        self.holdout, self.turns = holdout, turns
         self._rows: dict[Identity, int] = {}
         # A column each for the count and the last round. Row 0 stands for every new node.
         self._table = np.zeros((1, 2), np.int64)
         self.present: list[bytes] = []
-        """Digests of a few remembered nodes that were connected in the last round."""
+        """Digests of a few remembered nodes that were there in the last round, or were scored."""
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from fl_dpftrl.aggregation.randomness import new_key
-from fl_dpftrl.rules.turns import Turns
 from fl_dpftrl.strategies.selection.contract import RESTARTS, Cohort, Pool, held_out_pool
 from fl_dpftrl.strategies.selection.history import History, Nodes, by_id, digest, witnesses
 from fl_dpftrl.strategies.selection.waiting import shortfall
@@ -13,7 +12,6 @@ from fl_dpftrl.strategies.selection.waiting import shortfall
 
 @dataclass(frozen=True)
 class SampledNodes:
-    turns: Turns
     population: int
     min_cohort: int | None
     min_available_nodes: int | None
@@ -36,15 +34,18 @@ class SampledNodes:
     def look_for_a_question(
         self, server_round: int, nodes: Nodes, history: History, cohort: int
     ) -> Pool:
-        return held_out_pool(server_round, nodes, history)
+        return held_out_pool(
+            self.look(server_round, nodes, history, cohort), history, self.population
+        )
 
     def choose(self, pool: Pool, history: History, cohort: int, key: bytes) -> Cohort:
-        nodes, node_ids = pool.nodes, list(pool.nodes.values())
-        places = self.turns.members(pool.server_round, nodes, key)
+        nodes, node_ids, turns = pool.nodes, list(pool.nodes.values()), history.turns
+        assert turns
+        places = turns.members(pool.server_round, nodes, key)
         places = by_id(nodes, places[~history.holdout.holds(nodes)[places]])
         # No stored key may throw the coins: a backup would throw them again.
-        drawn = self.turns.draw(new_key(self.seed, "coins", pool.server_round), len(places))
-        matters = self.turns.groups > 1 or history.holdout.share
+        drawn = turns.draw(new_key(self.seed, "coins", pool.server_round), len(places))
+        matters = turns.groups > 1 or history.holdout.share
         # Nothing of the sample is kept. Who was connected at first shows strangers on a resume.
         first = sorted(map(digest, nodes)) if matters and not history else ()
         chosen = [node_ids[place] for place in places[drawn].tolist()]

@@ -8,7 +8,7 @@ from flwr.app import Error, Message
 
 from fl_dpftrl import make_plan
 from fl_dpftrl.silos import answer, statistics
-from fl_dpftrl.strategies import DPFTRL, SiloDPFTRL
+from fl_dpftrl.strategies import DPFTRL, SiloDPFTRL, TooFewNodesError
 from tests.consortium.members import Members, plan_of
 from tests.strategies.federation import Nodes, reply, train, zeros
 
@@ -107,8 +107,9 @@ def test_a_call_past_the_end_is_refused_before_anything_is_sent(hospitals):
 
 def test_a_missing_column_is_named_and_spends_nothing(hospitals):
     strategy = hospitals.strategy()
-    with pytest.raises(RuntimeError, match="no column 'height'"):
+    with pytest.raises(RuntimeError, match="no column 'height'") as raised:
         strategy.describe(hospitals, {"height": (0, 3)}, timeout=0)
+    assert "[not covered by ε]" in str(raised.value) or not hospitals.trusted
     assert strategy.privacy_spent().epsilon == 0
     assert hospitals.spent() == [0, 0, 0]
     strategy.describe(hospitals, COLUMNS, timeout=0)
@@ -190,3 +191,55 @@ def test_only_held_out_nodes_are_scored_and_none_of_them_trains(participation):
     assert 230 < len(asked["evaluate"]) < 370
     assert len(asked["train"]) > 500
     assert not asked["train"] & asked["evaluate"]
+
+
+@pytest.fixture(params=["separated", "sampled"])
+def of_nodes(request):
+    sizes = {"rounds": 2, "population": 100, "cohort": 30, "participation": request.param}
+    plan = make_plan(**sizes, epsilon=2, delta=1e-5, holdout=0.3, mechanism="independent")
+    defaults = {"clipping_norm": 1.0, "cohort_timeout": 0, "seed": 0}
+    return lambda **options: DPFTRL(plan, **defaults | options)
+
+
+def score(strategy, grid):
+    return strategy.score(grid, zeros(), metrics={"num-examples": (0, 2)}, share=0.5, timeout=0)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("steps", [(train, score), (score, train)], ids=["scored", "trained"])
+def test_nodes_under_new_ids_are_not_both_trained_and_scored(of_nodes, steps, restart, tmp_path):
+    """As in a second simulation, where the hash would hold others out."""
+    strategy, grid = of_nodes(state_dir=tmp_path if restart else None), Nodes(100)
+    steps[0](strategy, grid)
+    strategy, strangers = of_nodes(state_dir=tmp_path) if restart else strategy, Nodes(100)
+    strangers.node_ids = list(range(1000, 1100))
+    with pytest.raises(RuntimeError, match="new ids"):
+        steps[1](strategy, strangers)
+    assert not strangers.sent
+    steps[1](strategy, grid)
+
+
+def test_a_score_waits_for_the_nodes_as_a_round_does(of_nodes, tmp_path):
+    class Arriving(Nodes):
+        def get_node_ids(self):
+            self.node_ids = list(range(10, 10 + min(100, 40 + len(self.node_ids))))
+            return self.node_ids
+
+    with pytest.raises(TooFewNodesError, match="20 are connected"):
+        score(of_nodes(), Nodes(20))
+    train(of_nodes(state_dir=tmp_path), Nodes(100))
+    score(of_nodes(state_dir=tmp_path, cohort_timeout=60), grid := Arriving(20))
+    assert len(grid.node_ids) == 100
+
+
+def test_statistics_that_another_process_asks_after_the_last_round_count_as_spent(tmp_path):
+    def strategy():
+        plan = plan_of(epsilon=4.0, statistics=0.5)
+        options = {"clipping_norm": 1.0, "safeguards": False, "state_dir": tmp_path}
+        return SiloDPFTRL(plan, min_available_nodes=1, **options)
+
+    given = {"ids": ["p"], "table": {"sex": ["F"]}, "gradients": lambda a, rows: {"w": [a["w"]]}}
+    first, grid = strategy(), Nodes(1, lambda message: answer(message, **given))
+    train(first, grid)
+    strategy().describe(grid, {"sex": ["F"]}, timeout=0)
+    assert first.privacy_spent().epsilon == first.plan.epsilon

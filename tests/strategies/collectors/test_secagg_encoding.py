@@ -5,6 +5,7 @@ import pytest
 from flwr.common.secure_aggregation.quantization import dequantize, quantize
 
 from fl_dpftrl.parts.metric import Metric
+from fl_dpftrl.parts.norms import Clipped, Contributors, Lengths
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.strategies import AdaptiveClipping
 from fl_dpftrl.strategies.collectors.secagg.encoding import MODULUS, Encoding, levels_for
@@ -37,6 +38,18 @@ def test_rounding_away_from_zero_leaves_the_vector_in_the_unit_ball(cohort, dtyp
         norm = np.linalg.norm(updates) / encoding.clipping_norm
         assert 1 - 4 * size**0.5 / encoding.levels - 1e-6 < norm <= 1
         assert np.abs(parts).tolist() == [1, pytest.approx(3 / 7, abs=2 / encoding.levels)]
+
+
+@pytest.mark.parametrize("length", [1e-12, 0.3, 1e15])
+def test_the_whole_vector_of_a_measuring_round_stays_in_the_unit_ball(length, monkeypatch):
+    parts = Vector((Contributors(0.005, True), Lengths(0.9948, 1e9), Clipped(1e-4)))
+    encoding, sent = Encoding(1e9, levels_for(2**20), [], parts, False), zeros()
+    vector = encoding.encode(Layout(sent), sent, record(w=np.full(4, length)), {})
+    monkeypatch.setattr(np.random, "rand", lambda *_: np.where(vector > 0, np.nextafter(1, 0), 0))
+    mean = dequantize(quantize([vector], 1.0, encoding.levels), 1.0, encoding.levels)
+    (update, rest, *_), _ = encoding.decode(Layout(sent), mean, 1)
+    whole = np.append(update / 1e9 * parts.update_share**0.5, rest * parts.scale)
+    assert 0.99 < np.linalg.norm(whole) <= 1
 
 
 @pytest.mark.parametrize("cohort", [2, 3, 4, 1023, 1024, 1025, 10**6])

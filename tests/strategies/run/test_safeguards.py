@@ -10,6 +10,7 @@ from fl_dpftrl import make_plan
 from fl_dpftrl.silos import answer
 from fl_dpftrl.strategies import (
     DPFTRL,
+    AdaptiveClipping,
     CannotLearnError,
     LegacyDPFTRL,
     SiloDPFTRL,
@@ -188,3 +189,11 @@ def test_a_loop_that_ends_short_of_the_plan_is_told_so(rounds, caplog):
     del strategy
     gc.collect()
     assert ("loop ended after round 1 of 2" in caplog.text) == (rounds == 1)
+
+
+def test_the_count_leaves_the_update_room_beside_large_shares_of_the_users():
+    options = {"private_metrics": {"loss": (0, 1)}, "private_metrics_share": 0.5}
+    options |= {"clipping_norm": AdaptiveClipping(budget_share=0.2), "num_sampled_clients": 80}
+    strategy = of_nodes(plan_of(100, 5, "independent"), **options)
+    train(strategy, Nodes(400), num_rounds=1)
+    assert strategy.next_round == 2

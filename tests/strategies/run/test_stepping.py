@@ -7,12 +7,26 @@ import pytest
 from scipy.special import expit
 
 from fl_dpftrl import make_plan
+from fl_dpftrl.parts.contract import Units
+from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.silos import answer
 from fl_dpftrl.strategies import DPFTRL, SiloDPFTRL
 from fl_dpftrl.strategies.run.stepping import stepper_of
 from tests.consortium.members import Members
+from tests.strategies import numpy_clients
 from tests.strategies.covariance import implied_mu, planned_mu
-from tests.strategies.federation import Nodes, flat, models_of, plan_of, reply, train, zeros
+from tests.strategies.federation import (
+    Nodes,
+    flat,
+    learn,
+    models_of,
+    plan_of,
+    record,
+    reply,
+    strategy_of,
+    train,
+    zeros,
+)
 
 BUDGET = {"epsilon": 1.0, "delta": 1e-5}
 NODES = make_plan(rounds=30, population=600, cohort=60, epsilon=4, delta=1e-5)
@@ -86,6 +100,24 @@ def test_a_run_resumes_with_its_choices_after_any_round(tmp_path):
     assert whole[-1].all()
 
 
+@pytest.mark.parametrize("secure", [False, True], ids=["legacy", "secagg"])
+def test_the_older_api_finds_the_same_settings_under_the_same_noise(secure):
+    """The third array is frozen, and the first is float16."""
+    plan, older = plan_of(4, 1, epsilon=200.0), numpy_clients.Models()
+    model = [np.zeros(3, np.float16), np.zeros(2), np.ones(2)]
+    options = {"clipping_norm": None, "num_sampled_clients": 4, "frozen_keys": ["2"], "seed": 0}
+    options |= {"safeguards": True}
+    arrays = record(**{str(place): x for place, x in enumerate(model)})
+    plain = models_of(strategy_of(plan, **options), Nodes(4, learn), arrays)
+    make = numpy_clients.secure_of if secure else numpy_clients.legacy_of
+    clients = numpy_clients.secure_clients if secure else numpy_clients.Clients
+    strategy = make(plan, model, evaluate_fn=older, **options)
+    numpy_clients.work(strategy, clients(4, numpy_clients.learn))
+    assert plain[-1].all()
+    np.testing.assert_allclose(older, plain, atol=1e-3)
+    assert strategy.privacy_spent().epsilon == plan.epsilon
+
+
 def test_a_consortium_finds_its_settings(tmp_path):
     members = Members(tmp_path, people=300)
     plan = make_plan(rounds=20, unit="record", population=900, cohort=300, epsilon=4, delta=1e-5)
@@ -117,3 +149,25 @@ def test_the_noise_implies_the_plans_mu_while_the_shares_and_the_norm_change(nor
     train(strategy, Nodes(3 * cohort, lambda m: reply(m, update)), zeros(30_000, np.float32))
     assert max(lengths) <= 1 + 1e-12
     assert implied_mu(np.array(noise)[:, 1:], plan) == pytest.approx(planned_mu(plan), rel=0.025)
+
+
+def test_the_parts_have_the_plans_noise_while_their_shares_change_over_resumes(
+    tmp_path, monkeypatch
+):
+    plan, noise, shares, read = plan_of(6, 2, noise_multiplier=1.0), [], set(), Vector.read
+    metrics = {f"m{n}": (0, 1) for n in range(1000)}
+
+    def spy(vector, means, norm):
+        exact = vector.sum_of(Units.of_updates([2 / norm] * 20))
+        noise.append((20 * means - exact) * vector.scale)
+        shares.add(vector.update_share)
+        return read(vector, means, norm)
+
+    monkeypatch.setattr(Vector, "read", spy)
+    grid = Nodes(40, lambda message: reply(message, 1.0))
+    for t in range(1, 7):
+        options = {"private_metrics": metrics, "state_dir": tmp_path, "seed": 0}
+        train(DPFTRL(plan, num_sampled_clients=20, **options), grid, num_rounds=t)
+    assert len(shares) > 1
+    assert implied_mu(np.array(noise), plan) == pytest.approx(planned_mu(plan), rel=0.06)
+    assert np.std(noise, axis=0)[1000:].mean() == pytest.approx(np.std(noise, axis=0).mean(), 0.15)

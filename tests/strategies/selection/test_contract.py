@@ -18,7 +18,7 @@ NODES, COHORT, KEY = {b"key %d" % n: n for n in range(10, 50)}, 5, bytes(32)
 # Each with the least gap between two rounds of one node.
 KINDS = [
     (CountedNodes(Participation(4, 3), 12, None, None), 4),
-    (SampledNodes(Turns(4, 0.5), 40, None, None, seed=0), 4),
+    (SampledNodes(40, None, None, seed=0), 4),
     (EverySilo(40, 1), 1),
     (Roster(Roll(Consortium(1, {name.decode(): name for name in NODES}), 0, NoStore()), 1), 1),
 ]
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.parametrize(("selection", "gap"), KINDS, ids=lambda x: 
 
 
 def rounds_of(selection, nodes):
-    history, cohorts = History(), []
+    history, cohorts = History(turns=Turns(4, 0.5)), []
     for t in range(1, 13):
         pool = selection.look(t, nodes, history, COHORT)
         assert (pool.lack, pool.objection) == (None, None)

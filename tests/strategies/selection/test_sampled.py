@@ -62,6 +62,21 @@ def test_a_node_keeps_its_group_whoever_comes_and_goes_and_over_restarts(tmp_pat
     assert set().union(*groups) == {0, 1, 2}
 
 
+def test_a_resumed_run_samples_as_its_stored_plan_does(tmp_path, monkeypatch):
+    """The search for the bands may end elsewhere in another version, or on another machine."""
+
+    def resume(bands, last):
+        monkeypatch.setattr("fl_dpftrl.mechanisms.design.sampling.best_bands", lambda *_: bands)
+        plan = sampled(12, 400, 50, bands=None, noise_multiplier=None, epsilon=2)
+        train(strategy_of(plan, state_dir=tmp_path, seed=0), grid, num_rounds=last)
+
+    grid = Nodes(400, silent)
+    resume(bands=4, last=4)
+    resume(bands=3, last=12)
+    assert max(len({t % 4 for t in grid.rounds_of(node)}) for node in grid.node_ids) == 1
+    assert len(grid.sent) == pytest.approx(12 * 50, rel=0.1)
+
+
 @pytest.mark.parametrize("connected", [10, 40, 160])
 def test_each_member_has_the_plans_chance_however_many_are_connected(connected):
     plan, grid = sampled(200, bands=1, noise_multiplier=0), Nodes(connected, silent)
