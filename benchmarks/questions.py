@@ -7,18 +7,20 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import cycle
 from typing import Any
 
 import numpy as np
+from flwr.app import Message
 from scipy import special
 from sklearn import metrics
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from SurvSet.data import SurvLoader
 
 from benchmarks.harness import Row
+from fl_dpftrl import make_plan
 from fl_dpftrl.parts.cells import column_of
 from fl_dpftrl.parts.contract import Units
 from fl_dpftrl.privacy.accounting import mu_for
@@ -26,6 +28,9 @@ from fl_dpftrl.questions.asking import Answer, Inquiry
 from fl_dpftrl.questions.describing import describe
 from fl_dpftrl.questions.estimate import Estimate
 from fl_dpftrl.questions.scoring import score, score_metrics
+from fl_dpftrl.silos import answer
+from fl_dpftrl.simulations.network.grid import LocalGrid
+from fl_dpftrl.strategies import SiloDPFTRL
 
 STATISTICS_MU = math.sqrt(0.15) * mu_for(1.0, 1e-5)
 SCORES_MU = math.sqrt(0.85) * mu_for(1.0, 1e-5)
@@ -289,15 +294,24 @@ def seconds_in_a_silo(texts: int) -> float:
             name, given = "fac_dzgroup", list(source["fac_dzgroup"].cat.categories)
         table[str(place)] = np.asarray(source[name])[rng.integers(len(source), size=rows)]
         columns[str(place)] = given
-    inquiry, times = simulated(units_of(table), STATISTICS_MU, 0), []
+    ids, times = np.arange(rows), []
 
-    def ask(vector: Any, fraction: float) -> Answer:
+    def silo(sent: list[Message]) -> list[Message]:
         start = time.process_time()
-        answer = inquiry.ask(vector, fraction)
+        replies = [answer(message, ids=ids, table=table) for message in sent]
         times.append(time.process_time() - start)
-        return answer
+        return replies
 
-    describe(replace(inquiry, ask=ask), columns)
+    plan = make_plan(
+        unit="record",
+        epsilon=1,
+        delta=1e-5,
+        statistics=0.15,
+        rounds=2,
+        population=rows,
+        cohort=rows,
+    )
+    SiloDPFTRL(plan, min_available_nodes=1).describe(LocalGrid([10], silo), columns)
     return sum(times)
 
 
