@@ -1,6 +1,6 @@
 """Banded C. With at most b bands a node's columns are orthogonal, and only their norms matter."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import ClassVar
 
@@ -32,6 +32,9 @@ class ScaledToeplitz:
             raise ValueError("row_scales and column_scales must have one length.")
         if min(self.coefficients[0], self.row_scales.min(), self.column_scales.min()) <= 1e-9:
             raise ValueError("The diagonal of a banded matrix must be positive.")
+        # Larger scales could make much of a coefficient whose square has underflowed to zero.
+        if max(np.abs(x).max() for x in astuple(self)) >= 1e9:
+            raise ValueError("A banded matrix's coefficients and scales must be below 1e9.")
 
     @property
     def rounds(self) -> int:

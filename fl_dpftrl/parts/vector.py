@@ -27,6 +27,8 @@ KINDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (Categories, Histogram, Metric, Moments, Vote, Contributors, Clipped, Lengths)
 }
+# More than the widest `describe` asks for. A hundred bytes of JSON can name 5,000 values.
+_MOST_PARTS, _MOST_VALUES = 10_000, 2**22
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Vector(Generic[P]):
     parts: tuple[P, ...]
 
     def __post_init__(self) -> None:
+        checks.whole("The number of parts", len(self.parts), at_least=0, at_most=_MOST_PARTS)
+        checks.whole("The size of all parts", self.size, at_least=0, at_most=_MOST_VALUES)
         shares = [checks.real("A part's share", part.share, above=0) for part in self.parts]
         checks.real("The sum of the parts' shares", math.fsum(shares), at_most=1 + 1e-12)
 

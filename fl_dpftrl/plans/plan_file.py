@@ -123,8 +123,10 @@ def _restore(document: dict[str, Any], kind: type[_Plan]) -> _Plan:
     )
     name = checks.choice("mechanism", document["mechanism"], FORMS)
     forms: dict[str, Any] = {form.__name__: form for form in FORMS[name]}
-    parameters = {key: _decode(value) for key, value in document["parameters"].items()}
-    matrix: Mechanism = forms[checks.choice("form", document["form"], forms)](**parameters)
+    form = forms[checks.choice("form", document["form"], forms)]
+    for key in document["parameters"]:  # Before any is unpacked, which can take 128 MiB.
+        checks.choice("a parameter", key, [field.name for field in fields(form)])
+    matrix: Mechanism = form(**{key: _decode(x) for key, x in document["parameters"].items()})
     if matrix.rounds != rounds:
         raise ValueError(f"it states {rounds:,} rounds, and its matrix has {matrix.rounds}.")
     plan = kind(
@@ -185,7 +187,8 @@ def _encode(value: Doubles | int) -> dict[str, Any] | int:
 def _decode(value: dict[str, Any] | int) -> Doubles | int:
     if isinstance(value, int):
         return value
-    entries = checks.whole("an array's size", math.prod(value["shape"]), at_most=_MAX_ENTRIES)
+    sides = (checks.whole("an array's size", n, at_most=_MAX_ENTRIES) for n in value["shape"])
+    entries = checks.whole("an array's size", math.prod(sides), at_most=_MAX_ENTRIES)
     packed = base64.b64decode(value["float64_zlib_base64"])
     raw = zlib.decompressobj().decompress(packed, max_length=8 * entries)
     return np.frombuffer(raw, "<f8").astype(np.float64).reshape(value["shape"])

@@ -19,6 +19,8 @@ from fl_dpftrl.silos.own_log import log
 from fl_dpftrl.silos.records import Records, Task
 
 MAX_ROWS = 64
+OWN_FOLDER = "FL_DPFTRL_SILO_FOLDER"
+"""The variable in which `fl-dpftrl silo run` names its folder to every app that it starts."""
 
 
 def answer(
@@ -61,6 +63,7 @@ def answer(
     folder : path, optional
         The silo's own folder, from `fl-dpftrl silo init`. Each run is charged to the budget there.
         If the folder has joined a consortium, the silo adds noise, and does not trust the server.
+        Under `fl-dpftrl silo run`, the default is that command's folder.
     max_epsilon : float, optional
         Refuse a plan with a larger ε. It holds for each run by itself. `folder` keeps a total.
     max_rows : int
@@ -68,6 +71,7 @@ def answer(
     seed : int, optional
         For simulations only, and different in each silo: whoever knows it knows who was drawn.
         Take it from the node config, and never from a message. The statement will say so.
+        Under `fl-dpftrl silo run` it is refused.
 
     Examples
     --------
@@ -85,12 +89,16 @@ def answer(
     """
     records = Records(ids, gradients, table, predictions, max_epsilon, max_rows, seed)
     of_a_consortium = protocol.CONSORTIUM in protocol.config_of(message)
-    if folder is None:
+    own_folder = os.environ.get(OWN_FOLDER)
+    # The server picks the handler, so one that forgot the folder would send it an exact sum.
+    if (folder := own_folder if folder is None else folder) is None:
         if of_a_consortium:
             raise ValueError("A consortium's silo must call answer(message, ..., folder=...).")
         return _trusting(message, records, None)
     with Book.held(Path(folder).expanduser()) as book:
         try:
+            if own_folder and seed is not None:
+                raise ValueError("its app gives answer a seed, which is for simulations only.")
             if of_a_consortium:
                 return member.reply_to(message, book, records)
             return _trusting(message, records, book)

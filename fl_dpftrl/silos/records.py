@@ -15,6 +15,7 @@ from fl_dpftrl.aggregation.randomness import derive, new_key
 from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.parts.cells import column_of
 from fl_dpftrl.parts.contract import Part, Units
+from fl_dpftrl.parts.source import MOST_MODELS
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.silos import choosing, findings, protocol
 from fl_dpftrl.silos.computing.predicting import Predictions, predict
@@ -41,6 +42,10 @@ class Task:
             for record in records
             if isinstance(record, ArrayRecord)
         ]
+        checks.whole("The number of models", len(models), at_least=0, at_most=MOST_MODELS)
+        # Values of no width cost a message nothing, however many there are.
+        if not all(getattr(x, "itemsize", 0) for model in models for x in model.values()):
+            raise ValueError("The request has an array that holds no numbers.")
         if request.kind != "statistics" and not (models and models[0].keys() >= {*request.keys}):
             raise ValueError("The request lacks the model's arrays.")
         try:

@@ -78,7 +78,8 @@ def test_silos_that_join_one_file_see_one_digest_however_it_was_saved(cli, file)
     first = cli("silo", "join", file.with_name("s0"), file).stdout
     head, *lines = file.read_text(encoding="utf-8").splitlines()
     text = "\r\n".join(["colluders = 1", head, *lines[::-1], "# Agreed"])
-    file.write_bytes(text.encode("utf-8-sig"))
+    mailed = re.sub('"(.*?)"', "\u201c\\1\u201d", text).replace(" ", "\u00a0")
+    file.write_bytes(mailed.encode("utf-8-sig"))
     second = cli("silo", "join", file.with_name("St. Jörg's"), file).stdout
     assert first.split()[-1] == second.split()[-1]
     assert re.fullmatch("[0-9a-f]{64}", first.split()[-1])

@@ -13,8 +13,12 @@ from flwr.cli.build import build_fab_from_disk
 from flwr.cli.install import install_from_fab
 
 from fl_dpftrl import flower_private as flower
+from fl_dpftrl.silos import answer
 from fl_dpftrl.silos.folder.book import Book
 from fl_dpftrl.silos.guard.gate import Gate, Line
+from tests.consortium.liar import Liar
+from tests.consortium.members import Members
+from tests.silos.asking import message_with, request_of
 
 PROBE = Path(__file__).with_name("apps") / "probe"
 
@@ -230,3 +234,27 @@ def test_a_supernode_starts_with_its_folder_and_no_app_installed(cli, folder, mo
     assert started[0].node_config == {"table": "a.csv", "dpftrl-folder": str(folder)}
     assert not list(Path(environment["FLWR_HOME"]).glob("apps/*"))
     assert Path(environment["FLWR_HOME"]).parent == folder
+
+
+@pytest.fixture
+def liar(tmp_path, cli, monkeypatch):
+    """Its silo s0 has the environment in which `silo run` starts an app."""
+    Members(tmp_path)
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("sys.argv", [])
+    monkeypatch.setattr(flower, "run_supernode", lambda *_: None)
+    cli("silo", "run", tmp_path / "s0", "--", "--insecure")
+    return Liar(tmp_path).greet("s0")
+
+
+def test_a_handler_that_forgot_its_folder_sends_no_sum_without_noise(liar):
+    with pytest.raises(ValueError, match="no sum without noise"):
+        answer(message_with(liar.model, request_of().entries()), **liar.records)
+    answer(liar.message("s0", liar.call(1)), **liar.records)
+    assert liar.book().runs
+
+
+def test_an_app_with_a_seed_is_refused(liar):
+    with pytest.raises(ValueError, match="simulations only"):
+        liar.alone(1, seed=42)
+    assert not liar.book().runs

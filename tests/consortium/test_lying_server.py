@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import shutil
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +15,12 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from fl_dpftrl import Plan
 from fl_dpftrl.aggregation.randomness import keystream
 from fl_dpftrl.mechanisms.banded import ScaledToeplitz
+from fl_dpftrl.mechanisms.banded_inverse import BandedInverse
+from fl_dpftrl.parts.cells import MOST_CATEGORIES
+from fl_dpftrl.parts.counts import Categories
+from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.plans import plan_file
+from fl_dpftrl.questions.describing import MOST_COLUMNS
 from fl_dpftrl.silos import answer
 from fl_dpftrl.silos.consortium import masks, shares
 from fl_dpftrl.silos.folder.book import Book
@@ -457,6 +463,53 @@ class TestWhatIsSentWithoutNoise:
     @pytest.mark.parametrize("vector", ["7", "[[]]", '[["Eve", {}]]', '[["Vote", 1]]', "[" * 10**5])
     def test_malformed_parts_are_refused_before_the_charge(self, liar, vector):
         assert outcome(liar, liar.call(1, vector=vector)).startswith("ValueError")
+        assert not liar.book().runs
+
+
+class TestSmallRequestsForHugeWork:
+    """The greeting showed a small model. Each is refused before the charge."""
+
+    @pytest.mark.parametrize(
+        ("count", "outcomes", "reason"), [(900, 5000, "size of all"), (10_001, 1, "of parts")]
+    )
+    def test_parts(self, liar, count, outcomes, reason):
+        source = {"kind": "binary", "name": "risk", "model": 0}
+        part = ["Histogram", {"source": source, "edges": [], "outcomes": outcomes, "share": 1e-9}]
+        with pytest.raises(ValueError, match=reason):
+            liar.send("s0", liar.call(1, vector=json.dumps([part] * count)))
+        assert not liar.book().runs
+
+    def test_the_widest_honest_question_is_none_of_them(self):
+        widest = Categories("sex", tuple(range(MOST_CATEGORIES)), 1 / MOST_COLUMNS)
+        assert Vector((widest,) * MOST_COLUMNS).size > 2_000_000
+
+    def test_an_array_whose_values_have_no_width(self, liar):
+        with pytest.raises(ValueError, match="holds no numbers"):
+            liar.send("s0", liar.call(1), {"w": np.zeros(10**6, "V0")})
+        assert not liar.book().runs
+
+    def test_models_without_end(self, liar):
+        message = liar.message("s0", liar.call(1))
+        for n in range(1, 101):
+            message.content[f"arrays-{n}"] = message.content["arrays"]
+        with pytest.raises(ValueError, match="number of models"):
+            answer(message, folder=liar.path / "s0", **liar.records)
+        assert not liar.book().runs
+
+    @pytest.mark.skipif(sys.platform == "win32", reason="Windows is not asked for its memory.")
+    @pytest.mark.parametrize("lack", ["disk", "memory"])
+    def test_a_state_that_the_machine_cannot_hold(self, path, monkeypatch, lack):
+        """The machine has 4 MB of it, and the state of a matrix that looks 39 rounds back 31."""
+        honest = plan_of(40, mechanism="banded-inverse", participation="cyclic", bands=2)
+        plan = replace(honest, factorization=BandedInverse(40, np.r_[1, np.zeros(39)]))
+        if lack == "disk":
+            disk = SimpleNamespace(total=10**9, free=2**22)
+            monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+        else:
+            monkeypatch.setattr("os.sysconf", lambda _: 2**11)
+        liar = Liar(path, plan, 1).greet("s0")
+        with pytest.raises(ValueError, match=f"MB of {lack}"):
+            liar.send("s0", liar.call(1), {"w": np.zeros(100_000)})
         assert not liar.book().runs
 
 

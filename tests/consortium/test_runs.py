@@ -2,21 +2,27 @@
 
 import gc
 import tracemalloc
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord
 
+from fl_dpftrl.frameworks import weights
 from fl_dpftrl.mechanisms.banded_inverse import BandedInverse
 from fl_dpftrl.mechanisms.independent import Independent
 from fl_dpftrl.mechanisms.matrix import Matrix
+from fl_dpftrl.silos import protocol
 from fl_dpftrl.silos.consortium import calls
 from fl_dpftrl.silos.folder.book import Book
 from fl_dpftrl.silos.folder.membership import Consortium
 from fl_dpftrl.simulations.network.link import Link
 from fl_dpftrl.strategies import SiloDPFTRL, TooFewNodesError
 from tests.consortium.members import (
+    PEOPLE,
     Members,
     correlated,
     flat_loss,
@@ -24,6 +30,7 @@ from tests.consortium.members import (
     plan_of,
     round_asked,
 )
+from tests.silos.asking import Adapted
 from tests.strategies.federation import models_of, train, zeros
 
 MECHANISMS = {
@@ -97,6 +104,28 @@ def test_other_mechanisms_are_refused_with_the_reason(members, mechanism):
 def test_one_silos_refusal_costs_the_others_nothing(members):
     Book(members.folders[11]).set_limit(1.0, None)
     with pytest.raises(TooFewNodesError, match=r"Silo 's1' refuses: the run costs"):
+        train(members.strategy(), members)
+    assert members.spent() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("reason", ["speaks version", "of disk", "lack the trainable"])
+def test_a_silo_that_could_not_train_says_so_before_anything_is_charged(members, reason):
+    class OfAnotherModel(Adapted):
+        def open(self, arrays, keys, key):
+            weights.checked(arrays, {"head": (1,)}, ["head"])
+
+    fault = {
+        "speaks version": patch.object(protocol, "VERSION", protocol.VERSION + 1),
+        "of disk": patch("shutil.disk_usage", lambda _: SimpleNamespace(total=10**9, free=1000)),
+        "lack the trainable": patch.dict(members.arguments, gradients=OfAnotherModel(PEOPLE, None)),
+    }[reason]
+
+    def answer(message):
+        with fault if message.metadata.dst_node_id == 12 else nullcontext():
+            return members.reply(message)
+
+    members.answer = answer
+    with pytest.raises(TooFewNodesError, match=reason):
         train(members.strategy(), members)
     assert members.spent() == [0, 0, 0]
 

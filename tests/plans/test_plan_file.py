@@ -1,6 +1,7 @@
 import codecs
 import json
 import math
+import tracemalloc
 from io import BytesIO
 from pathlib import Path
 from zipfile import ZipFile
@@ -159,6 +160,33 @@ def test_parameters_outside_a_mechanisms_conditions_are_refused(decays):
     parameters = {**json.loads(TEXT)["parameters"], "decays": plan_file._encode(np.array(decays))}
     with pytest.raises(ValueError, match="damaged: decays"):
         plan_file.loads(edited(sign=True, parameters=parameters), "plan.json", Plan)
+
+
+def test_scales_that_would_hide_an_entry_from_the_sensitivity_are_refused():
+    """The square of 1e-162 is zero, and yet that entry of C is 1,000 times the diagonal."""
+    arrays = {"coefficients": [2e-9, 1e-162], "row_scales": [2e-9, 4e147]}
+    arrays["column_scales"] = arrays["row_scales"][::-1]
+    plain = make_plan(rounds=2, min_separation=2, epsilon=2, delta=1e-5, mechanism="independent")
+    changes = {"mechanism": "banded", "form": "ScaledToeplitz"}
+    changes["parameters"] = {key: plan_file._encode(np.array(x)) for key, x in arrays.items()}
+    changes |= {key: 1.6e130 * getattr(plain, key) for key in ("sensitivity", "noise_multiplier")}
+    with pytest.raises(ValueError, match="must be below 1e9"):
+        plan_file.loads(edited(plan_file.dumps(plain), sign=True, **changes), "plan.json", Plan)
+
+
+@pytest.mark.parametrize("trick", ["arrays that no form has", "a shape that repeats text"])
+def test_a_small_file_cannot_take_much_memory(trick):
+    zeros = plan_file._encode(np.zeros(2**17))
+    many = {str(n): zeros for n in range(30)}
+    parameters = many if "arrays" in trick else {"decays": zeros | {"shape": ["ab", 2**24]}}
+    data = edited(sign=True, parameters=parameters)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="damaged"):
+            plan_file.loads(data, "plan.json", Plan)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
 
 
 def test_more_bands_than_the_separation_are_not_taken_for_orthogonal():

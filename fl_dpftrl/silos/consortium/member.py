@@ -5,7 +5,6 @@ All that ε rests on comes from the silo's own folder. From a call it takes only
 
 import json
 import math
-import shutil
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -13,7 +12,6 @@ from typing import Any
 import numpy as np
 from flwr.app import Message
 from numpy.typing import NDArray
-from rich.filesize import decimal
 
 from fl_dpftrl import checks
 from fl_dpftrl.aggregation import filtering
@@ -24,7 +22,7 @@ from fl_dpftrl.plans import plan_file
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.silos import protocol
 from fl_dpftrl.silos.computing.summing import margin
-from fl_dpftrl.silos.consortium import calls, masks
+from fl_dpftrl.silos.consortium import calls, masks, room
 from fl_dpftrl.silos.consortium.calls import Call
 from fl_dpftrl.silos.consortium.terms import Terms
 from fl_dpftrl.silos.folder import open_runs
@@ -33,7 +31,6 @@ from fl_dpftrl.silos.folder.open_runs import OpenRun
 from fl_dpftrl.silos.own_log import NOT_COVERED, log
 from fl_dpftrl.silos.records import Records, Task
 
-_SPARE_BYTES = 1 << 20
 _REHEARSALS_A_DAY, _REHEARSED = 20, "Tried some records for a rehearsal"
 _NOTHING_YET = {"round": 0, "question": 0, "layout": None, "statistics": 0.0, "scores": 0.0}
 
@@ -79,9 +76,7 @@ def _greet(
     records.check_keys(task)
     terms.noise(call.kind, call.share, task.size)  # It refuses a run that cannot pay for rounding.
     terms.sharing(call.kind, call.share, task.size, len(terms.consortium.keys))
-    held = sum(1 for name in (run.state["files"] if run else ()) if name.startswith("row"))
-    rows = 2 * filtering.rows_kept(terms.plan.factorization) - held if call.kind == "round" else 0
-    _check_disk(book, 8 * task.size * (rows + 2) + _SPARE_BYTES)
+    _check_room(book, call, run, terms, task)
     if call.rehearsal:
         _rehearse(book, call, task, records)
     elif run is None:
@@ -93,12 +88,12 @@ def _greet(
     return calls.write_word(message, "greeting", name=book.name, nonce=nonce, proof=proof)
 
 
-def _check_disk(book: Book, needed: int) -> None:
-    """Only three binary digits count, or a server could watch the silo's table or log grow."""
-    disk = shutil.disk_usage(book.path)
-    dropped = max(disk.free.bit_length() - 3, 0)
-    if disk.total and disk.free >> dropped << dropped < needed:
-        raise ValueError(f"it needs {decimal(needed)} of disk, and has too little to spare.")
+def _check_room(book: Book, call: Call, run: OpenRun | None, terms: Terms, task: Task) -> None:
+    rows = filtering.rows_kept(terms.plan.factorization) if call.kind == "round" else 0
+    names = run.state["files"] if run and rows else ()
+    held = sum(name.startswith("row") for name in names)
+    room.check_memory(8 * task.size * (rows + 2))
+    room.check_disk(book.path, 8 * task.size * (2 * rows - held + 2) + len(call.plan))
 
 
 def _rehearse(book: Book, call: Call, task: Task, records: Records) -> None:
@@ -141,6 +136,8 @@ def _share(
         **_allowance(call, task, terms, state),
     }
     records.check(task)
+    if is_round and not state["layout"]:  # The greeting may have shown a smaller model.
+        _check_room(book, call, run, terms, task)
     noise = state.get("noise") if is_round else None
     noise = noise or terms.noise(call.kind, call.share, task.size)
     sharing = terms.sharing(call.kind, call.share, task.size, len(call.roster))

@@ -16,6 +16,8 @@ from fl_dpftrl.files.checked import digest_of
 MOST_MEMBERS = 1000
 _MOST_BYTES = 1 << 20
 _PRIME = 2**255 - 19
+# The lines travel by e-mail, which bends quotes and puts in spaces that do not break.
+_PLAIN = str.maketrans("\u00a0\u201c\u201d\u201e", ' """')
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ class Consortium:
                 f"{path} is too large: a consortium has at most {MOST_MEMBERS:,} silos."
             )
         try:
-            return cls.of_json(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+            return cls.of_json(
+                tomllib.loads(path.read_text(encoding="utf-8-sig").translate(_PLAIN))
+            )
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is no consortium's file in TOML and UTF-8: {error}") from None
 

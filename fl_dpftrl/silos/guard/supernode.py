@@ -9,6 +9,7 @@ from typing import Any
 
 from fl_dpftrl import flower_private as flower
 from fl_dpftrl.files.lock import FolderLock
+from fl_dpftrl.silos.answering import OWN_FOLDER
 from fl_dpftrl.silos.folder.book import Book
 from fl_dpftrl.silos.guard.gate import Gate, Line
 from fl_dpftrl.silos.own_log import log
@@ -27,7 +28,7 @@ def run_supernode(folder: Path, arguments: Sequence[str]) -> None:
     # Flower runs whatever it finds installed under an app's name, without checking it again.
     if (home / "apps").exists():
         shutil.rmtree(home / "apps")
-    os.environ["FLWR_HOME"] = str(home)
+    os.environ |= {"FLWR_HOME": str(home), OWN_FOLDER: str(folder)}
     # Flower starts its other programs by name.
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     hashes = ", ".join(book.entries["approved"]) or "none so far"
