@@ -20,6 +20,8 @@ IN_A_CONSORTIUM = (
     "Each silo's folder is private, runs on one machine, and is never replaced by an older copy.",
     "How long a silo takes to answer, and whether it runs out of memory or disk, does not depend "
     "on one person's records. The server sees both.",
+    "Which columns a silo's table has does not depend on one person's records, as it does after "
+    "a pivot or get_dummies. The server can ask whether a column is there, and gets no noise.",
     "X25519, HKDF with SHA-256, and AES hold against everyone who keeps the messages.",
     *IN_EVERY_SILO,
 )
