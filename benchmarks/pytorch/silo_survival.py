@@ -90,11 +90,10 @@ def train_in_silos(
     epsilon: float,
     seed: int = 0,
     silos: int = 10,
-    rounds: int = ROUNDS,
 ) -> None:
     """`handler` is given a silo's rows, their ids and the silo's seed."""
-    sizes = {"population": len(train), "cohort": len(train) // 5}
-    plan = make_plan(rounds=rounds, unit="record", epsilon=epsilon, delta=1e-5, **sizes)
+    sizes: dict[str, Any] = {"population": len(train), "cohort": len(train) // 5}
+    plan = make_plan(rounds=ROUNDS, unit="record", epsilon=epsilon, delta=1e-5, **sizes)
 
     def reply(message: Message) -> Message:
         silo = message.metadata.dst_node_id - 10

@@ -9,7 +9,7 @@ from tests.frameworks.test_keras import FEATURES, LABELS, LOSS, head, one_by_one
 from tests.silos.asking import clipped_sum, rehearsal_of, sum_of
 
 X = FEATURES[:, 0, :, 0]
-TARGETS = [(LABELS == n).astype("f") for n in (1, 2)]
+TARGETS = [(n == LABELS).astype("f") for n in (1, 2)]
 
 
 def by_name(values):
