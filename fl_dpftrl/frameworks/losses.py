@@ -18,7 +18,7 @@ ClassWeight: TypeAlias = Mapping[int, float] | Sequence[float] | None
 
 # Odd, so that no other axis of an output is likely to be taken for the rows.
 TRIED_ROWS = 7
-_ROUNDING, _MOST_CLASSES = 1e-4, 10**6
+ROUNDING, _MOST_CLASSES = 1e-4, 10**6
 _CONSTANT = f"The loss has no gradient for one record, and has one for several. {CONSTANT_LOSS}"
 _COMPARES = (
     "In a batch, a record's part in the loss depends on the other records' inputs. Here each "
@@ -45,7 +45,7 @@ def review(pull: Pull, rows: int) -> Review:
     everyone = np.arange(rows)
     with suppress(Exception):
         first, again = (pull(inputs, everyone)[0] for inputs in (everyone, 0 * everyone))
-        if np.linalg.norm(first - again) > 100 * _ROUNDING * np.linalg.norm(first):
+        if np.linalg.norm(first - again) > 100 * ROUNDING * np.linalg.norm(first):
             return Review([], [_COMPARES])
     return Review([], [])
 
@@ -56,9 +56,9 @@ def _is_constant(pull: Pull, rows: int) -> bool:
     try:
         for row in everyone[:, None]:
             alone = np.fmax.reduce(np.abs(pull(row, row)), None, initial=alone)
-            if alone > _ROUNDING:
+            if alone > ROUNDING:
                 return False
-        return bool(alone < _ROUNDING * np.abs(pull(everyone, everyone)).max())
+        return bool(alone < ROUNDING * np.abs(pull(everyone, everyone)).max())
     except Exception:  # The rounds and the rehearsal report what fails.
         return False
 

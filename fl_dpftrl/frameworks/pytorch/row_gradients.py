@@ -36,9 +36,10 @@ class RowGradients:
         """What this raises depends on no record."""
         most, runner = chunk_rows(self._built_values(), batch_size), self._runner
         if made_up := runner.reader.made_up():
-            with fitting():
-                self.alone(each(lambda x: x[:1].clone(), made_up))
-            losses.refuse_constant(partial(self._pull, made_up), min(most, losses.TRIED_ROWS))
+            pull, first = partial(self._pull, made_up), np.zeros(1, np.int64)
+            with fitting():  # Every round pays for this, and one row usually settles it.
+                if not (np.abs(pull(first, first)) > losses.ROUNDING).any():
+                    losses.refuse_constant(pull, min(most, losses.TRIED_ROWS))
         review = partial(self._review, most)
         return Source(partial(runner.run, self, most), most, runner.overhead(), review)
 
@@ -103,12 +104,16 @@ class RowGradients:
         """See `losses.Pull`. Only findings come of it, so here rows may meet."""
         rows = [*each(lambda x: x[inputs], batch[:-1]), each(lambda x: x[targets], batch[-1])]
         self._runner.reader.seed("pull")
-        with self._runner.watched(self._runner.leaves(own=True), lambda *_: None) as watch, watch:
+        weighing = Weighing(self._shares)
+        with self._runner.watched(self._runner.leaves(own=True), weighing.notice) as watch, watch:
             for layer in self._runner.layers:
                 layer.training = False
             outputs = self._runner.outputs(rows)
             ends = [x for x in tensors(outputs) if x.requires_grad and x.shape[:1] == inputs.shape]
-            found = _gradients(self._scored(outputs, rows[-1]), ends)
+            loss = self._scored(outputs, rows[-1])
+            if len(inputs) == 1:
+                weighing.applied(loss, rows[-1])  # It refuses weights that cannot work.
+            found = _gradients(loss, ends)
         lines = (torch.zeros_like(x) if g is None else g for x, g in zip(ends, found, strict=True))
         pulls: NDArray[Any] = np.hstack([x.cpu().double().view(len(x), -1) for x in lines])
         return pulls
