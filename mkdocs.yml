@@ -43,6 +43,8 @@ nav:
       - how-to/migration.md
       - how-to/frameworks.md
       - how-to/silos.md
+      - how-to/statistics.md
+      - how-to/recipes.md
       - how-to/studies.md
       - how-to/apps.md
       - how-to/ray.md
@@ -58,6 +60,7 @@ nav:
       - explanation/sampling.md
       - explanation/consortium.md
       - explanation/mechanisms.md
+      - explanation/settings.md
       - explanation/results.md
       - explanation/performance.md
       - explanation/tensorflow-privacy.md
