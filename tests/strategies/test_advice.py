@@ -44,7 +44,8 @@ def first_block(page, language):
 
 def from_the_readme(monkeypatch):
     monkeypatch.setattr(strategies, "DPFTRL", functools.partial(strategies.DPFTRL, seed=0))
-    exec(first_block("README.md", "python"), names := {})
+    _, of_nodes = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(of_nodes, names := {})
     return names["strategy"]
 
 
