@@ -68,8 +68,8 @@ def test_a_sampled_plan_draws_each_node_by_a_coin_in_its_groups_rounds(servers, 
     assert all(len({int(number) % 2 for number in rounds}) <= 1 for rounds in turns), turns
     # Four nodes have four turns each, and take each with probability 1/2.
     assert 0 < sum(map(len, turns)) < 16
-    drawn = [sum(str(number) in rounds for rounds in turns) for number in range(1, 9)]
-    assert [int(count) for count in re.findall(r"(\d+) usable,", run.log)] == drawn, run.log
+    assert len(re.findall(r"Round \d/8: ", run.log)) == 8
+    assert "usable" not in run.log, "The log must not say how many were drawn."
 
     status, _ = released(servers, tmp_path / "state")
     assert status["finished"]
