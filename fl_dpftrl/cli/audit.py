@@ -3,8 +3,8 @@
 import itertools
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
-from typing import Annotated, Any, cast
+from contextlib import ExitStack, redirect_stdout
+from typing import Annotated, Any
 
 import typer
 
@@ -51,6 +51,17 @@ def audit(
     ] = None,
     cohort: Annotated[int | None, typer.Option(help="The nodes in a round.")] = None,
     epsilon: Annotated[float | None, typer.Option(help="The plan's budget. Default: 2.")] = None,
+    statistics: Annotated[
+        float, typer.Option(help="The plan's share for describe, which is then probed too.")
+    ] = 0.0,
+    holdout: Annotated[
+        float, typer.Option(help="The share that never trains. With records, score is probed too.")
+    ] = 0.0,
+    consortium: Annotated[
+        int | None,
+        typer.Option(metavar="SILOS", help="With --unit record, a consortium of so many silos."),
+    ] = None,
+    colluders: Annotated[int, typer.Option(help="How many of them side with the server.")] = 1,
     seed: Annotated[
         int | None, typer.Option(help="Seeds the audit, and the noise unless --strategy is given.")
     ] = None,
@@ -63,13 +74,17 @@ def audit(
     from fl_dpftrl.simulations.user_functions import load_function
 
     plan_only = {"cohort": cohort, "epsilon": epsilon} | plan_arguments(options)
+    plan_only |= {"statistics": statistics, "holdout": holdout}
+    members = {"consortium": consortium, "colluders": colluders}
     # A strategy's own prints must not end up in the JSON.
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), ExitStack() as stack:
         if strategy is None:
             shared = {"rounds": rounds, "delta": delta, "population": population}
-            make_strategy, population, silo = _our_strategy(plan_only | shared, seed)
+            make_strategy, population, silo = _our_strategy(
+                plan_only | shared, seed, consortium, colluders, stack
+            )
         else:
-            _refuse_plan_options(context, list(plan_only))
+            _refuse_plan_options(context, [*plan_only, *members])
             make_strategy, silo = load_function(strategy, "--strategy"), None
         bars = progress_bars()
         task = bars.add_task("Canaries")
@@ -104,13 +119,15 @@ def audit(
 
 
 def _our_strategy(
-    arguments: dict[str, Any], seed: int | None
+    arguments: dict[str, Any], seed: int | None, silos: int | None, colluders: int, stack: ExitStack
 ) -> tuple[Callable[[], Any], int, Callable[..., Any] | None]:
     """A function that builds our strategy, the population that it needs, and what its silos run."""
     from fl_dpftrl import make_plan
     from fl_dpftrl.aggregation.randomness import new_key
     from fl_dpftrl.silos import answer
+    from fl_dpftrl.silos.folder.membership import MOST_MEMBERS
     from fl_dpftrl.simulations.audit.trials.subject import MAX_COHORT, MAX_ROUNDS
+    from fl_dpftrl.simulations.network.folders import founded
     from fl_dpftrl.strategies import DPFTRL, SiloDPFTRL
 
     given = {name: value for name, value in arguments.items() if value is not None}
@@ -126,13 +143,22 @@ def _our_strategy(
         settings["epsilon"] = arguments["epsilon"]
     plan = make_plan(**settings)
     calls = itertools.count()
+    nodes: dict[str, Any] = {"num_sampled_clients": cohort, "min_available_nodes": cohort}
+    if silos is None and colluders != 1:
+        raise ValueError("--colluders goes with --consortium.")
+    if silos is not None:
+        if not records:
+            raise ValueError("--consortium goes with --unit record.")
+        silos = checks.whole("consortium", silos, at_most=MOST_MEMBERS)
+        checks.whole("colluders", colluders, at_least=0, at_most=max(1, silos - 1))
+        nodes = {"consortium": stack.enter_context(founded(silos, colluders, plan)).file}
+    elif records:
+        nodes = {"min_available_nodes": 2}
 
     def next_seed() -> int | None:
         return None if seed is None else int.from_bytes(new_key(seed, "audit", next(calls)))
 
     def make_strategy() -> Any:
-        nodes = {"num_sampled_clients": cohort, "min_available_nodes": cohort}
-        nodes = {"min_available_nodes": 2} if records else nodes
         return (SiloDPFTRL if records else DPFTRL)(
             plan,
             clipping_norm=1.0,
@@ -140,7 +166,7 @@ def _our_strategy(
             server_learning_rate=settings["learning_rates"],
             cohort_timeout=0,
             seed=next_seed(),
-            **cast(dict[str, Any], nodes),
+            **nodes,
         )
 
     def silo(message: Any, **table: Any) -> Any:

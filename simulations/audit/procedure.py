@@ -15,13 +15,16 @@ from flwr.serverapp.strategy import Strategy
 from fl_dpftrl import checks
 from fl_dpftrl.simulations.audit import statistics
 from fl_dpftrl.simulations.audit.measuring import measure
+from fl_dpftrl.simulations.audit.probes.answers import probe_answers
 from fl_dpftrl.simulations.audit.probes.draws import probe_draws
 from fl_dpftrl.simulations.audit.probes.gaps import probe_gaps
 from fl_dpftrl.simulations.audit.probes.replies import probe_replies
 from fl_dpftrl.simulations.audit.probes.runs import probe_runs
+from fl_dpftrl.simulations.audit.probes.shares import probe_shares
 from fl_dpftrl.simulations.audit.probes.uploads import probe_uploads
 from fl_dpftrl.simulations.audit.report import Report
 from fl_dpftrl.simulations.audit.schedule import find_limits
+from fl_dpftrl.simulations.audit.trials.inside import layers_of, ours_in, prepare
 from fl_dpftrl.simulations.audit.trials.scouting import scout
 from fl_dpftrl.simulations.audit.trials.subject import MAX_POPULATION, MAX_ROUNDS
 
@@ -74,6 +77,7 @@ def audit(
     silo
         For a plan that protects records: what each silo runs. It defaults to
         `fl_dpftrl.silos.answer`, and is called as that is, with a message, `ids` and `gradients`.
+        A consortium adds `folder`, and a question has `table` or `predictions` for `gradients`.
 
     Examples
     --------
@@ -107,17 +111,25 @@ def audit(
             build, _names("arrays", arrays), reported, rounds, population, rng, silo
         )
         claim(run.strategy)  # Without one, refuse before the long part.
-        rule = find_limits(subject)
-        measured = measure(subject, rule, claim, canaries, rng, progress)
+        limits = find_limits(subject)
+        measured = measure(subject, limits, claim, canaries, rng, progress)
         probes = [
             *probe_replies(subject, rng),
             *([] if subject.silos else [probe_uploads(subject, rng)]),
             *(probe_draws(subject, subject.turns, rng) if subject.turns else []),
-            *probe_runs(subject, rule, measured.refuted),
+            *probe_runs(subject, limits, measured.refuted),
             probe_gaps(subject, rng),
         ]
+        if (silos := subject.silos) and (ours := ours_in(run.strategy)):
+            probes += probe_shares(subject, silos, ours[0].plan) if silos.in_consortium else []
+            probes += probe_answers(subject, ours[0].plan, rng)
 
     notes = []
+    if silos and silos.in_consortium:
+        notes.append(
+            f"This is a consortium of {silos.count:,} silos. The figures are what the server sees "
+            f"with {silos.colluders:,} of them on its side, whose noise it can take out."
+        )
     if subject.secret:
         notes.append(
             "The sample is secret. The estimate joins the measured noise to the plan's coins, "
@@ -166,7 +178,7 @@ def _builder(make_strategy: Callable[[], Strategy]) -> Callable[[], Strategy]:
                 "The function must return a flwr.serverapp.strategy.Strategy, and returned "
                 f"{type(strategy).__name__}."
             )
-        if any(getattr(layer, "state_dir", None) is not None for layer in _layers(strategy)):
+        if any(getattr(layer, "state_dir", None) is not None for layer in layers_of(strategy)):
             raise ValueError(
                 "The strategy has a state_dir, so an audit would spend its real budget. "
                 "Build it without one."
@@ -174,19 +186,10 @@ def _builder(make_strategy: Callable[[], Strategy]) -> Callable[[], Strategy]:
         if strategy is previous:
             raise ValueError("The function must build a new strategy at each call.")
         previous = strategy
+        prepare(strategy)
         return strategy
 
     return build
-
-
-def _layers(strategy: Strategy) -> list[object]:
-    """The strategy and what it wraps: any strategy in an attribute, and anything in `strategy`."""
-    layers: list[object] = [strategy]
-    for layer in layers:
-        held = getattr(layer, "__dict__", {}).values()
-        inner = [getattr(layer, "strategy", layer), *(x for x in held if isinstance(x, Strategy))]
-        layers += [each for each in inner if all(each is not known for known in layers)]
-    return layers
 
 
 def _claim(strategy: Strategy, epsilon: float | None, delta: float | None) -> tuple[float, float]:

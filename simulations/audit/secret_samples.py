@@ -17,9 +17,9 @@ from fl_dpftrl.privacy.accounting import Releases
 from fl_dpftrl.rules.turns import Turns
 from fl_dpftrl.simulations.audit import statistics
 from fl_dpftrl.simulations.audit.canaries import Response, components_of
-from fl_dpftrl.simulations.audit.trials.play import FIRST_ID, play
+from fl_dpftrl.simulations.audit.trials.play import play
 from fl_dpftrl.simulations.audit.trials.stand_in import Directions, Values
-from fl_dpftrl.simulations.audit.trials.subject import MOST_SEATS, Reply, Subject
+from fl_dpftrl.simulations.audit.trials.subject import FIRST_ID, MOST_SEATS, Reply, Subject
 
 
 def amplified_curve(

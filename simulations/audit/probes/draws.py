@@ -15,8 +15,8 @@ from scipy import stats
 
 from fl_dpftrl.rules.turns import Turns
 from fl_dpftrl.simulations.audit.report import Probe
-from fl_dpftrl.simulations.audit.trials.play import FIRST_ID, StoppedError, play
-from fl_dpftrl.simulations.audit.trials.subject import Silos, Subject, everyone
+from fl_dpftrl.simulations.audit.trials.play import StoppedError, play
+from fl_dpftrl.simulations.audit.trials.subject import FIRST_ID, Silos, Subject, everyone
 
 # Who is connected, as a multiple of the population. A cap shows in a crowd, and filling in a lull.
 _USUAL, _CROWD, _LULL = 1.0, 3.0, 0.6
@@ -37,7 +37,7 @@ def probe_draws(subject: Subject, turns: Turns, rng: np.random.Generator) -> lis
     with suppress(StoppedError):  # A strategy may wait for more nodes.
         watched[_LULL] = _watch(subject, _LULL, rng) if subject.rounds > 1 else []
     runs = [run for some in watched.values() for run in some]
-    probes = [_fixed_groups(runs, turns), _draw_size(watched, turns)]
+    probes = [_fixed_groups(runs, turns), _draw_size(watched, turns, subject.holdout)]
     return [*probes, _fresh_coins(subject, runs, turns)] if turns.probability < 1 else probes
 
 
@@ -70,9 +70,9 @@ def _fixed_groups(runs: list[list[_Round]], turns: Turns) -> Probe:
     return Probe("fixed-groups", "pass", "Nobody changes group while others come and go.")
 
 
-def _draw_size(watched: dict[float, list[list[_Round]]], turns: Turns) -> Probe:
+def _draw_size(watched: dict[float, list[list[_Round]]], turns: Turns, holdout: float) -> Probe:
     """A round's size is binomial. One run's groups keep their sizes, which ties its rounds."""
-    name, rate = "draw-size", turns.probability / turns.groups
+    name, rate = "draw-size", (1 - holdout) * turns.probability / turns.groups
     deviations: list[float] = []
     for share, runs in watched.items():
         if not runs:
@@ -81,7 +81,9 @@ def _draw_size(watched: dict[float, list[list[_Round]]], turns: Turns) -> Probe:
         means = rate * np.array([[len(now.connected) for now in run] for run in runs])
         ties = 1 + turns.probability * (math.ceil(sizes.shape[1] / turns.groups) - 1)
         # Over whole cycles the groups' sizes cancel, so the total has under twice its own variance.
-        if abs(sizes.sum() - means.sum()) > stats.norm.isf(_CHANCE) * math.sqrt(2 * means.sum()):
+        # Who is held out lasts for a run, which adds as much as its ties, times that share.
+        variance = (2 + holdout * ties) * means.sum()
+        if abs(sizes.sum() - means.sum()) > stats.norm.isf(_CHANCE) * math.sqrt(variance):
             finding = (
                 f"With {share:g} times the population connected, it draws "
                 f"{sizes.sum() / means.sum():.2f} times as many as the plan's coins would."
@@ -106,7 +108,8 @@ def _fresh_coins(subject: Subject, runs: list[list[_Round]], turns: Turns) -> Pr
         for before, now in zip(run, run[turns.groups :], strict=False)
     ]
     occasions = {"in their next turn": next_turns}
-    if subject.silos:
+    # A consortium's silo repeats its reply, and draws nobody for that.
+    if subject.silos and not subject.silos.in_consortium:
         occasions["when a silo gets the same message"] = list(_repeats(subject, subject.silos))
     for occasion, pairs in occasions.items():
         tried, again = sum(len(a) for a, _ in pairs), sum(len(a & b) for a, b in pairs)

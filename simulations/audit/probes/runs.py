@@ -21,23 +21,23 @@ _UNMOVED, _NEARLY_ALL = 1e-6, 0.9
 _NUM_EXAMPLES = 7919
 
 
-def probe_runs(subject: Subject, rule: Participation, refuted: bool) -> list[Probe]:
+def probe_runs(subject: Subject, limits: Participation, refuted: bool) -> list[Probe]:
     run = play(subject, everyone(Reply(num_examples=_NUM_EXAMPLES)), evaluate=True)
     probes = [_unnoised_array(subject, run), _repeated_noise(subject)]
     if not subject.turns:
         probes.insert(
-            0, _always_online(subject, rule, getattr(run.strategy, "plan", None), refuted)
+            0, _always_online(subject, limits, getattr(run.strategy, "plan", None), refuted)
         )
     return probes if subject.silos else [*probes, _client_metrics(subject, run)]
 
 
-def _always_online(subject: Subject, rule: Participation, plan: object, refuted: bool) -> Probe:
-    """A stated rule must hold. Without one, the claim must cover whatever rounds a node gets."""
-    count, gap = rule.max_participations, rule.min_separation
+def _always_online(subject: Subject, limits: Participation, plan: object, refuted: bool) -> Probe:
+    """A plan's limits must hold. Without one, the claim must cover the rounds that a node gets."""
+    count, gap = limits.max_participations, limits.min_separation
     finding = f"It is asked in {count:,} of {subject.rounds:,} rounds"
     finding += f", at least {gap:,} apart." if count > 1 else "."
     if isinstance(plan, Plan):
-        gaps = np.array([gap] if rule.cyclic else [gap, gap + 1])
+        gaps = np.array([gap] if limits.cyclic else [gap, gap + 1])
         if not plan.rule.limits.allows(np.full_like(gaps, count - 1), gaps).all():
             cyclic = ", cyclic" if plan.rule.limits.cyclic else ""
             stated = f"{plan.max_participations:,}, at least {plan.min_separation:,} apart{cyclic}"

@@ -10,9 +10,11 @@ import numpy as np
 from flwr.app import ArrayRecord, Message, MessageType
 from flwr.serverapp.strategy import Result, Strategy
 
+from fl_dpftrl.simulations.audit.trials.consortium import is_aside, seated
 from fl_dpftrl.simulations.audit.trials.silos import silo_replies
 from fl_dpftrl.simulations.audit.trials.stand_in import Values
 from fl_dpftrl.simulations.audit.trials.subject import (
+    FIRST_ID,
     MAX_COHORT,
     MAX_ROUNDS,
     Answer,
@@ -21,7 +23,6 @@ from fl_dpftrl.simulations.audit.trials.subject import (
 )
 from fl_dpftrl.simulations.network.grid import LocalGrid, Respond
 
-FIRST_ID = 2  # 1 is the SuperLink.
 _PATIENCE_SECONDS = 0.4
 
 
@@ -100,11 +101,14 @@ def play(
             for message in messages if evaluate else ():
                 yield Message(subject.evaluation(), reply_to=message)
             return
+        if silos and is_aside(messages[0]):
+            yield from silo_replies(silos, model, messages, connected, lambda _: None)
+            return
         if len(messages) > MAX_COHORT and not subject.turns:
             raise Stop(f"asked {len(messages):,} nodes in a round, and the limit is {MAX_COHORT:,}")
         begin_round(model.sent_in(messages[0]))
-        if subject.silos:
-            sums = silo_replies(subject.silos, model, messages, connected, ask)
+        if silos:
+            sums = silo_replies(silos, model, messages, connected, ask)
             end_round()
             yield from sums
             return
@@ -130,7 +134,7 @@ def play(
     arguments: dict[str, Any] = {"num_rounds": rounds} if rounds else {}
     if subject.turns:
         arguments["evaluate_fn"] = released
-    with stopping():
+    with seated(subject.silos, strategy) as silos, stopping():
         result = strategy.start(grid=grid, initial_arrays=model.zeros(), timeout=0, **arguments)
         if not asked or (rounds and len(asked) < rounds):
             raise Stop(f"sent training messages in only {len(asked)} rounds")

@@ -15,6 +15,7 @@ from flwr.serverapp.strategy import Strategy
 from fl_dpftrl import checks
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.silos import answer
+from fl_dpftrl.simulations.audit.trials.inside import consortium_in
 from fl_dpftrl.simulations.audit.trials.play import StoppedError, Transcript, play
 from fl_dpftrl.simulations.audit.trials.shifts import Shift, measure_shift
 from fl_dpftrl.simulations.audit.trials.stand_in import SMALLEST_ARRAY, StandInModel
@@ -58,16 +59,14 @@ def scout(
         population = checks.whole(
             "population", population or plan.population, at_most=MAX_POPULATION
         )
-        cohort = max(1, round(population * turns.probability / turns.groups))
-        subject = replace(
-            subject, turns=turns, cohort=checks.whole("cohort", cohort, at_most=MAX_COHORT)
-        )
+        cohort = max(1, round(population * (1 - plan.holdout) * turns.probability / turns.groups))
+        cohort = checks.whole("cohort", cohort, at_most=MAX_COHORT)
+        subject = replace(subject, turns=turns, cohort=cohort, holdout=plan.holdout)
     sizes = [population] if population else _populations(example)
     options = {size: replace(subject, population=size, crowd=size) for size in sizes}
     if records:
-        silos = getattr(getattr(getattr(example, "_run", None), "selection", None), "silos", 0)
-        counts = [silos] if silos else _SILOS
-        options = {n: replace(options[sizes[0]], silos=Silos(silo or answer, n)) for n in counts}
+        ways = _silos(example, silo or answer)
+        options = {silos.count: replace(options[sizes[0]], silos=silos) for silos in ways}
     subject, run = _first_run(options)
 
     moved = (run.changes != 0).reshape(len(run.asked), len(names), -1).any(axis=2)
@@ -89,6 +88,15 @@ def scout(
     if not subject.turns and _steerable(subject):
         subject = replace(subject, crowd=cohort)
     return replace(subject, size=_worst_size(subject, rng)), run
+
+
+def _silos(strategy: Strategy, silo: Callable[..., Message]) -> list[Silos]:
+    """As many as the strategy names, or else the numbers to try."""
+    if found := consortium_in(strategy):
+        count, colluders = len(found[0].consortium.keys), found[0].consortium.colluders
+        return [Silos(silo, count, in_consortium=True, colluders=min(colluders, count - 1))]
+    named = getattr(getattr(getattr(strategy, "_run", None), "selection", None), "silos", 0)
+    return [Silos(silo, count) for count in ([named] if named else _SILOS)]
 
 
 def _named_keys(strategy: Strategy) -> list[str]:

@@ -17,6 +17,7 @@ from fl_dpftrl.rules.turns import Turns
 from fl_dpftrl.simulations.audit.trials.stand_in import StandInModel, Values
 
 MAX_ROUNDS, MAX_COHORT, MAX_POPULATION = 2048, 10_000, 1_000_000
+FIRST_ID = 2  # 1 is the SuperLink.
 OVERSIZED = 1e9
 MOST_SEATS = 1000  # Each needs a direction of its own, so memory grows with their square.
 
@@ -46,6 +47,9 @@ class Silos:
     count: int
     rows: int = 1
     """For each person."""
+    in_consortium: bool = False
+    colluders: int = 0
+    """How many of them side with the server."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ class Subject:
     """The norm of the update that moves the model most."""
     turns: Turns | None = None
     """The groups and coins that the strategy's plan states, if it has such a plan."""
+    holdout: float = 0.0
+    """The share of the units that such a plan keeps from training."""
     silos: Silos | None = None
 
     @property

@@ -8,7 +8,7 @@ from flwr.serverapp import NeighboringRelation, PrivacyConfig, RdpAccountant, Sa
 from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
 
 from fl_dpftrl import make_plan
-from fl_dpftrl.simulations.audit.procedure import ARRAYS
+from fl_dpftrl.simulations.audit.procedure import ARRAYS, _builder
 from fl_dpftrl.simulations.audit.trials.scouting import scout
 from fl_dpftrl.strategies import DPFTRL
 
@@ -20,13 +20,15 @@ def plan_for(**arguments):
 
 def sampled_plan(**arguments):
     usual = {"rounds": 4, "epsilon": 6.0, "population": 800, "cohort": 100}
-    rule = {"participation": "sampled", "mechanism": "banded", "bands": 2}
-    return plan_for(**usual | rule | arguments)
+    turns = {"participation": "sampled", "mechanism": "banded", "bands": 2}
+    return plan_for(**usual | turns | arguments)
 
 
 def ours(plan, kind=DPFTRL, first_seed=0, **arguments):
     seeds = itertools.count(first_seed)
     usual = {"clipping_norm": 1.0, "num_sampled_clients": 100, "cohort_timeout": 0}
+    if plan.unit == "record":
+        del usual["num_sampled_clients"]
     return lambda: kind(plan, **usual | {"seed": next(seeds)} | arguments)
 
 
@@ -48,7 +50,7 @@ def flowers(*, accounted=True, cohort=20, inner=FedAvg, **arguments):
 
 def scouted(build, rounds=None, population=None, arrays=ARRAYS, silo=None):
     rng = np.random.default_rng(0)
-    return scout(build, arrays, {"loss": 0.7318264}, rounds, population, rng, silo)[0]
+    return scout(_builder(build), arrays, {"loss": 0.7318264}, rounds, population, rng, silo)[0]
 
 
 def verdicts(probes):

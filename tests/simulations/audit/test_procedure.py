@@ -167,3 +167,23 @@ main(["audit", "--rounds", "2", "--epsilon", "8", "--unit", "{unit}", "--seed", 
     finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert "PASSED" in finished.stdout
+
+
+def test_the_stops_are_off_and_their_count_stays_in_the_vector():
+    """No run could learn from a cohort of 4, and nobody contributes."""
+    plan = plan_for(rounds=12, epsilon=0.1)
+    built = []
+
+    def build():
+        built.append(DPFTRL(plan, clipping_norm=1.0, num_sampled_clients=4))
+        return Delegating(built[-1])
+
+    with pytest.raises(ValueError, match="no privacy_spent"):
+        audit(build, rounds=12)
+    assert built[1].next_round == 13
+    assert built[1]._run.order.released.notes["watch"]["marks"][0][3] > 0
+
+
+def test_a_strategy_that_finds_its_own_norm_is_refused_with_what_to_do():
+    with pytest.raises(ValueError, match=r"no clipping_norm.* Audit it with clipping_norm=1\.0"):
+        audit(ours(plan_for(), clipping_norm=None))

@@ -10,7 +10,7 @@ from tests.simulations.audit.subjects import flowers, ours, plan_for, scouted
 
 
 @pytest.mark.parametrize(
-    ("arguments", "rule"),
+    ("arguments", "limits"),
     [
         ({}, Participation(9, 1)),
         ({"min_separation": 1}, Participation(1, 9)),
@@ -20,9 +20,9 @@ from tests.simulations.audit.subjects import flowers, ours, plan_for, scouted
         ({"min_separation": 5, "participation": "cyclic"}, Participation(5, 2, cyclic=True)),
     ],
 )
-def test_the_rule_is_found_by_trying(arguments, rule):
+def test_the_limits_are_found_by_trying(arguments, limits):
     build = ours(plan_for(rounds=9, **arguments), num_sampled_clients=20)
-    assert find_limits(scouted(build)) == rule
+    assert find_limits(scouted(build)) == limits
 
 
 def test_a_strategy_that_would_wait_for_ever_has_its_rule_found_too():
@@ -55,24 +55,24 @@ def test_flowers_strategy_is_steered_unless_it_samples_a_fraction():
     assert 1 < find_limits(sampling).max_participations < 8
 
 
-def allowed_patterns(rounds, rule):
+def allowed_patterns(rounds, limits):
     for pattern in map(np.array, itertools.product([-1, 0, 1], repeat=rounds)):
         gaps = np.diff(np.flatnonzero(pattern))
-        on_time = (gaps >= rule.min_separation).all()
-        in_cycle = not (rule.cyclic and (gaps % rule.min_separation).any())
-        if on_time and in_cycle and len(gaps) < rule.max_participations:
+        on_time = (gaps >= limits.min_separation).all()
+        in_cycle = not (limits.cyclic and (gaps % limits.min_separation).any())
+        if on_time and in_cycle and len(gaps) < limits.max_participations:
             yield pattern
 
 
 @pytest.mark.parametrize(
-    "rule", [Participation(7, 1), Participation(2, 3), Participation(2, 4, cyclic=True)]
+    "limits", [Participation(7, 1), Participation(2, 3), Participation(2, 4, cyclic=True)]
 )
-def test_the_worst_pattern_is_allowed_and_near_the_worst_by_enumeration(rule):
-    patterns = np.array(list(allowed_patterns(7, rule)))
+def test_the_worst_pattern_is_allowed_and_near_the_worst_by_enumeration(limits):
+    patterns = np.array(list(allowed_patterns(7, limits)))
     shares = []
     for seed in range(20):
         response = np.tril(np.random.default_rng(seed).normal(size=(7, 7)))
-        found = worst_pattern(response.T @ response, rule)
+        found = worst_pattern(response.T @ response, limits)
         assert (patterns == found).all(axis=1).any()
         worst = np.linalg.norm(patterns @ response.T, axis=1).max()
         shares.append(np.linalg.norm(response @ found) / worst)

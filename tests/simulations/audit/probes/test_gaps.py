@@ -55,7 +55,7 @@ def nodes(noise=1.0, **arguments):
 
 def silos(**arguments):
     seeds = itertools.count()
-    arguments |= {"num_sampled_clients": None, "min_available_nodes": 2}
+    arguments |= {"min_available_nodes": 2}
     build = ours(sampled_plan(unit="record"), SiloDPFTRL, **arguments)
     return scouted(build, silo=lambda message, **table: answer(message, **table, seed=next(seeds)))
 
@@ -134,7 +134,8 @@ def test_the_noise_hides_the_coins_of_all_runs_together(monkeypatch, noise, opti
     add, sums = NoiseStream.add_by_tile, []
 
     def watched(stream, total, scale, use):
-        sums.append(total / scale)
+        if len(total) > 1:  # Not the count of contributors, which the coin does not change.
+            sums.append(total / scale)
         add(stream, total, scale, use)
 
     subject = nodes(noise, num_sampled_clients=40, server_optimizer=optimizer)

@@ -24,9 +24,7 @@ def honest():
 
 def server(plan=None, **arguments):
     plan = plan or sampled_plan(unit="record")
-    return ours(
-        plan, SiloDPFTRL, num_sampled_clients=None, **{"min_available_nodes": 1} | arguments
-    )
+    return ours(plan, SiloDPFTRL, **{"min_available_nodes": 1} | arguments)
 
 
 def probed(silo):
@@ -36,8 +34,8 @@ def probed(silo):
 
 @pytest.mark.slow
 def test_our_silos_and_server_meet_the_claim_of_an_unsampled_plan(honest):
-    rule = {"participation": "cyclic", "population": 200, "cohort": 100}
-    plan = plan_for(rounds=4, unit="record", mechanism="blt", **rule)
+    turns = {"participation": "cyclic", "population": 200, "cohort": 100}
+    plan = plan_for(rounds=4, unit="record", mechanism="blt", **turns)
     build = server(plan, min_available_nodes=3, frozen_keys=["own"], server_momentum=0.9)
     report = audit(build, silo=honest, seed=0)
     assert (report.passed, verdicts(report.probes)) == (True, {})
