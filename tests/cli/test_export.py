@@ -40,7 +40,7 @@ def test_both_formats_are_exported_without_a_secret_or_a_change(version, cli, tm
     assert "after round 3 of 6" in cli("export", folder, "--out", out).stdout
     assert contents(folder) == before
     assert_holds(out, sample_strategy(folder).arrays)
-    assert set(contents(out.parent)) == {"model.npz", "model.statement.json"}
+    assert set(contents(out.parent)) == {"model.npz", "model.statement.json", "model.card.html"}
     state = sample_strategy(folder)._run.order.attach(MIXED)
     secrets = [state.cohort_key.hex().encode(), state.noise["updates"].buffers.tobytes()]
     assert not any(secret in data for secret in secrets for data in contents(out.parent).values())
