@@ -63,7 +63,7 @@ def _print_runs(results: dict[str, Any]) -> bool:
     """Returns whether a row has settings to deploy."""
     from fl_dpftrl.simulations.report.scale import Scale
     from fl_dpftrl.simulations.report.summary import summarise
-    from fl_dpftrl.simulations.report.tables import settings_table, summary_table
+    from fl_dpftrl.simulations.report.tables import CHOSEN, settings_table, summary_table
 
     runs = results["runs"]
     rows = summarise(runs, Scale.of(results))
@@ -79,9 +79,11 @@ def _print_runs(results: dict[str, Any]) -> bool:
             f"{run['failure']['round']}. {run['failure']['error']}\n"
         )
     useful = [row for row in rows if not any(run["useless"] for run in row.runs)]
-    tuned = [row for row in useful if row.worst["hyperparameters"]]
-    if results["settings"]["tune"] and tuned:
-        print_text("Tuning found these settings:")
-        header, *lines = settings_table(tuned)
+    tuned = results["settings"]["tune"]
+    if listed := [row for row in (useful if tuned else rows) if row.worst["hyperparameters"]]:
+        print_text("Tuning found these settings:" if tuned else "The rows ran with these settings:")
+        header, *lines = settings_table(listed)
         print_table(header, lines)
+        if any(row.worst["chosen_by_round"] for row in listed):
+            print_lines(CHOSEN, "")
     return any(row.worst["plan"] for row in useful)

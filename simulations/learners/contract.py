@@ -16,6 +16,15 @@ from fl_dpftrl.simulations.network.nodes import Train
 Scores = dict[str, float]
 
 _LOWER_IS_BETTER = ("loss", "error", "mse", "mae", "perplexity")
+_RISK_TOLERANCE = 0.15
+
+
+def risk_error(scores: Mapping[str, float | None]) -> float:
+    """How much further the mean risk is from the observed than it may be, if there are the two."""
+    mean, observed = scores.get("mean_risk"), scores.get("observed_risk")
+    if mean is None or not observed:
+        return 0.0
+    return max(0.0, abs(mean / observed - 1) - _RISK_TOLERANCE)
 
 
 def is_accuracy(name: str) -> bool:

@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -24,6 +25,8 @@ class Node:
     partition: int
     seed: int
     state: RecordDict | None = None
+    folder: Path | None = None
+    """A silo's, in a consortium."""
 
     @property
     def node_id(self) -> int:

@@ -1,16 +1,17 @@
 """Which of a run's replies were of no use, and why. A study is the operator, and may know."""
 
-import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from logging.handlers import BufferingHandler
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 from flwr.app import ConfigRecord, Error, RecordDict
 
-from fl_dpftrl.silos.own_log import log as silo_log
+from fl_dpftrl.silos import findings
+from fl_dpftrl.silos.choosing import Table
+from fl_dpftrl.silos.computing.summing import GradientSum
+from fl_dpftrl.silos.protocol import MARK
 from fl_dpftrl.simulations.network.nodes import Node, Train
 from fl_dpftrl.simulations.user_functions import harmless
 from fl_dpftrl.strategies.model.layout import Layout, UnusableReplyError
@@ -18,7 +19,16 @@ from fl_dpftrl.strategies.run.collector import Tally
 from fl_dpftrl.strategies.transport.messages import arrays_of
 
 _REASONS_KEPT = 3
-_SILO_LOG = "silo-log"
+_FINDING = "silo-finding"
+_ONLY_ZEROS = "every gradient of the silo has been zero so far"
+
+
+class _Fault(NamedTuple):
+    reason: str
+    is_error: bool = False
+    """The node's own code failed."""
+    hidden: bool = False
+    """The reply is a silo's sum of nothing, which a strategy takes for usable."""
 
 
 @dataclass
@@ -38,8 +48,10 @@ class Replies:
     errors: int = 0
     """The replies for which the node's own code failed."""
     first_error: str | None = None
-    _reasons: dict[int | str, str | None] = field(default_factory=dict)
-    _empty_sums: int = 0
+    _faults: dict[int | str, _Fault | None] = field(default_factory=dict)
+    _latest: dict[int, _Fault | None] = field(default_factory=dict)
+    """Of each silo, from the last round in which it drew someone."""
+    _moving: set[int] = field(default_factory=set)
 
     @property
     def first_reason(self) -> str | None:
@@ -47,29 +59,41 @@ class Replies:
 
     def add(self, node_id: int, reply: RecordDict | Error) -> None:
         """Note a reply, and take out of it what `WatchedSilos` put in."""
-        reason = None
+        fault = None
         if isinstance(reply, Error):
-            reason = str(reply.reason)
-        elif _SILO_LOG in reply:
-            reason = str(reply.pop(_SILO_LOG)["error"])
-            self._empty_sums += 1
-        if reason is not None:
-            self.errors += 1
-            self.first_error = self.first_error or harmless(reason)
-        elif isinstance(reply, RecordDict) and not self.sealed:
-            reason = _fault_in(reply, self.layout)
-        self._reasons[node_id] = reason
+            fault = _Fault(str(reply.reason), is_error=True)
+        elif not self.sealed:
+            fault = _Fault(reason) if (reason := _fault_in(reply, self.layout)) else None
+        elif MARK in reply and reply[MARK].get("kind") in ("greeting", "ended"):
+            return
+        else:
+            if _FINDING in reply:
+                self._latest[node_id] = self._judge(node_id, reply.pop(_FINDING))
+            fault = self._latest.get(node_id)
+        self._faults[node_id] = fault
+
+    def _judge(self, silo: int, finding: Any) -> _Fault | None:
+        """Zeros are no fault in a silo that has had other gradients: its records may be fitted."""
+        if finding["error"]:
+            return _Fault(finding["error"], is_error=True, hidden=True)
+        if finding["moves"]:
+            self._moving.add(silo)
+        return None if silo in self._moving else _Fault(_ONLY_ZEROS, hidden=True)
 
     def end_round(self, server_round: int, tally: Tally | None = None) -> None:
         """With the `tally` of one of our strategies, what that one used is what counts."""
-        reasons, self._reasons = self._reasons, {}
-        usable = sum(reason is None for reason in reasons.values())
+        reasons = {node: fault.reason if fault else None for node, fault in self._faults.items()}
+        faults, self._faults = list(filter(None, self._faults.values())), {}
+        errors = [harmless(fault.reason) for fault in faults if fault.is_error]
+        self.errors += len(errors)
+        self.first_error = self.first_error or next(iter(errors), None)
+        usable = len(reasons) - len(faults)
         if tally is not None:
-            usable = max(0, tally.usable - self._empty_sums)
+            usable = min(usable, max(0, tally.usable - sum(fault.hidden for fault in faults)))
             reasons |= {
                 node: reasons[node] or why for node, why in tally.problems if node in reasons
             }
-        unusable, self._empty_sums = len(reasons) - usable, 0
+        unusable = len(reasons) - usable
         self.usable += usable
         self.unusable += unusable
         if unusable:
@@ -95,32 +119,33 @@ def all_finite(arrays: Sequence[Any]) -> bool:
 
 @dataclass(frozen=True)
 class WatchedSilos:
-    """A silo whose every gradient fails sends zeros, sealed, and says why only in its own log.
+    """A silo that has nothing to add sends zeros, sealed or masked, and tells only its own log.
 
-    This adds that line of the log to the reply, since the silo may run in another process.
+    This adds what it would log to the reply, since the silo may run in another process.
     """
 
     train: Train
 
     def __call__(self, request: RecordDict, nodes: Sequence[Node]) -> Iterator[RecordDict | Error]:
-        with _silo_errors() as errors:
+        found: list[ConfigRecord] = []
+
+        def note(table: Table, total: GradientSum) -> None:
+            if (error := _error_in(table, total)) or total.people:
+                found.append(ConfigRecord({"error": error, "moves": bool(total.flat().any())}))
+
+        with mock.patch.object(findings, "log_failures", note):
             for reply in self.train(request, nodes):
-                if errors and isinstance(reply, RecordDict):
-                    summary, *traceback = errors[0].getMessage().strip().splitlines()
-                    reply[_SILO_LOG] = ConfigRecord({"error": " ".join([summary, *traceback[-1:]])})
-                errors.clear()
+                if found and isinstance(reply, RecordDict):
+                    reply[_FINDING] = found[0]
+                found.clear()
                 yield reply
 
 
-@contextmanager
-def _silo_errors() -> Iterator[list[logging.LogRecord]]:
-    errors, level = BufferingHandler(100), silo_log.level
-    silo_log.addHandler(errors)
-    silo_log.setLevel(logging.ERROR)
-    silo_log.propagate = False
-    try:
-        yield errors.buffer
-    finally:
-        silo_log.propagate = True
-        silo_log.setLevel(level)
-        silo_log.removeHandler(errors)
+def _error_in(table: Table, total: GradientSum) -> str:
+    if not len(table.people):
+        return "The silo has no row with a valid id."
+    if total.first_failure and total.failed == total.people:
+        kind, traceback = total.first_failure
+        said = f"All the people that the silo drew count as zero. For the first, {kind}."
+        return " ".join([said, *traceback.strip().splitlines()[-1:]])
+    return ""

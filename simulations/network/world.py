@@ -1,8 +1,9 @@
 """Who is online and who drops out. The draws follow the seed, so all strategies meet the same."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from flwr.app import Error, Message, RecordDict
@@ -28,6 +29,8 @@ class World:
     online_share: float = 1.0
     day_length: int = 24
     people: int = 0
+    dropouts_are_away: bool = False
+    """Whether a node that drops out is not connected in that round, or else only silent."""
 
     @property
     def online_count(self) -> int:
@@ -44,13 +47,14 @@ class World:
     def drops_out(self, seed: int, server_round: int) -> NDArray[np.bool_]:
         """For every node, whether it would fail to reply if it were chosen in this round."""
         random = np.random.default_rng([seed, _DROPOUTS, server_round])
-        return random.random(self.population) < self.dropout
+        chance = 0.0 if self.people and server_round == 1 else self.dropout
+        return random.random(self.population) < chance
 
 
 class WorldGrid(LocalGrid):
     """The nodes of an engine, as a strategy sees them in one run.
 
-    `on_reply` hears what each node sent, and so nothing of a dropout.
+    `on_reply` hears what each node sent, and so nothing of a dropout. `folders` are the silos'.
     """
 
     def __init__(
@@ -59,15 +63,24 @@ class WorldGrid(LocalGrid):
         seed: int,
         train: Train,
         on_reply: Callable[[int, RecordDict | Error], None] = lambda *_: None,
+        folders: Sequence[Path] = (),
     ) -> None:
         super().__init__([], self._replies)
         self._world, self._seed, self._train, self._on_reply = world, seed, train, on_reply
-        self._nodes: dict[int, Node] = {}
+        self._nodes = {n: Node(n, seed, folder=folder) for n, folder in enumerate(folders)}
         self.begin_round(1)
 
     def begin_round(self, server_round: int) -> None:
-        self.node_ids = (self._world.online(self._seed, server_round) + FIRST_NODE_ID).tolist()
+        online = self._world.online(self._seed, server_round)
         self._drops_out = self._world.drops_out(self._seed, server_round)
+        if self._world.dropouts_are_away and not self._drops_out[online].all():
+            online = online[~self._drops_out[online]]
+        self.node_ids = (online + FIRST_NODE_ID).tolist()
+
+    def wake(self) -> bool:
+        """Have this round's dropouts answer after all, and return whether there were any."""
+        silent, self._drops_out = self._drops_out, np.zeros_like(self._drops_out)
+        return bool(silent.any())
 
     def _replies(self, messages: list[Message]) -> Iterator[Message]:
         # Nodes with the same request train in one call. Only an app's own strategy sends several.

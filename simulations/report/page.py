@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fl_dpftrl.simulations.report.summary import Series, format_epsilon, unusable_spells
-from fl_dpftrl.simulations.report.tables import summary_table
+from fl_dpftrl.simulations.report.tables import CHOSEN, settings_table, summary_table
 from fl_dpftrl.simulations.studies.formats import SHOWN_ROUNDS
 
 
@@ -24,7 +24,6 @@ def render_page(
     )
     templates.filters |= {
         "epsilon": format_epsilon,
-        "flattened": _flattened,
         "spells": unusable_spells,
     }
     header, *lines = summary_table(rows)
@@ -35,6 +34,8 @@ def render_page(
         scale=rows[0].scale,
         header=header,
         lines=lines,
+        used=settings_table(rows),
+        chosen=CHOSEN if any(row.worst["chosen_by_round"] for row in rows) else None,
         figures={name: base64.b64encode(svg).decode() for name, svg in svgs.items()},
         shown_rounds=SHOWN_ROUNDS,
     )

@@ -38,6 +38,7 @@ _LOOKS = {
     "banded-sampled": ("#56B4E9", "*"),
     "auto": ("#882255", "p"),
     "silo-dp-sgd": ("#D55E00", "s"),
+    "consortium": ("#117733", "X"),
 }
 BASELINE_LOOK: dict[str, Any] = {"color": "#999999", "linestyle": ":", "linewidth": 1.2}
 _LEGEND_NAMES = {"auto": "auto (DP-FTRL)"}

@@ -25,6 +25,7 @@ _CSV_COLUMNS = (
     "rounds_lost",
 )
 _LATER_CSV_COLUMNS = ("usable_replies", "unusable_replies", "useless")
+CHOSEN = "* The run chose this for itself. It is that of the last round, for one of the seeds."
 _SETTINGS = {
     "learning_rate": "Node rate",
     "clipping_norm": "Clipping norm",
@@ -86,12 +87,13 @@ def summary_table(rows: Sequence[Series]) -> list[list[str]]:
 
 
 def settings_table(rows: Sequence[Series]) -> list[list[str]]:
-    """The step sizes and the clipping norm that each row ran with."""
+    """The step sizes and the clipping norm that each row ran with, for one of its seeds."""
     settings = [row.worst["hyperparameters"] for row in rows]
     names = [name for name in _SETTINGS if any(name in each for each in settings)]
     table = [["Strategy", "ε", *(_SETTINGS[name] for name in names)]]
     for row, own in zip(rows, settings, strict=True):
-        cells = (f"{own[name]:g}" if name in own else "–" for name in names)
+        chosen = row.worst["chosen_by_round"] or {}
+        cells = (f"{own[n]:g}{'*' * (n in chosen)}" if n in own else "–" for n in names)
         table.append([row.strategy, format_epsilon(row.target), *cells])
     return table
 

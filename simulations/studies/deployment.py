@@ -28,6 +28,8 @@ def why_useless(run: Mapping[str, Any], metric: Metric, baseline: tuple[str, Sco
         return "most of its replies were unusable"
     if metric.merit(run["metrics"]) <= metric.to_beat(baseline[1]):
         return f"it did no better than {baseline[0]}"
+    if run["stop"]:
+        return "a deployment would stop it"
     return None
 
 
@@ -43,10 +45,11 @@ def write_deployments(
     folder, written = out / "deploy", set()
     for contender, settings in rows:
         ready, name = contender.prepare(settings), contender.file_name
-        if ready.plan and ready.plan_arguments and ready.arguments:
+        if ready.plan:
             folder.mkdir(exist_ok=True)
             ready.plan.save(folder / f"{name}.plan.json")
-            text = f"{_header(study, name, settings)}\n{tomli_w.dumps({'dpftrl': _table(ready)})}"
+            header = _header(study, name, settings, ready.colluders)
+            text = f"{header}\n{tomli_w.dumps({'dpftrl': _table(ready)})}"
             (folder / f"{name}.toml").write_text(text, encoding="utf-8")
             written.add(name)
     for table in sorted(folder.glob("*.toml")):
@@ -63,11 +66,18 @@ def _table(ready: ReadyStrategy) -> dict[str, Any]:
         if isinstance(value, AdaptiveClipping):
             table["target-quantile"], value = value.target_quantile, value.initial
         table[_KEYS.get(name, name.replace("_", "-"))] = value
-    return table
+    return table if ready.colluders is None else table | {"consortium": "consortium.toml"}
 
 
-def _header(study: Study, name: str, settings: Hyperparameters) -> str:
+def _header(study: Study, name: str, settings: Hyperparameters, colluders: int | None) -> str:
     header = _HEADER.format(name=name)
+    if settings.clipping_norm is None:
+        header += "# It has no clipping norm, since the run finds its own settings.\n"
+    if colluders is not None:
+        header += (
+            "# consortium.toml is the file that your silos join with `fl-dpftrl silo join`. The "
+            f"study's had\n# colluders = {colluders}.\n"
+        )
     if settings.learning_rate is not None:
         header += (
             f"# Each node ran SGD with learning rate {settings.learning_rate:g}, batch size "

@@ -1,13 +1,29 @@
-"""What is tuned, where tuning starts, and what it found for the default comparison."""
+"""What is tuned, and what a row runs with if it is not."""
 
+import math
+import statistics
+from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+from flwr.app import ConfigRecord, RecordDict
+
+from fl_dpftrl.silos import generators
+from fl_dpftrl.simulations.learners.contract import Learner
+from fl_dpftrl.simulations.network.nodes import Node
 from fl_dpftrl.simulations.studies.settings import Study
+from fl_dpftrl.simulations.user_functions import without_flowers_log
+from fl_dpftrl.strategies.model.layout import Layout, UnusableReplyError
+from fl_dpftrl.strategies.transport.messages import arrays_of
+
+_MEASURED_NODES = 20
+# In each weight. A run of ours that chooses its own settings starts from about as much.
+_TOLERATED_NOISE = 0.15
 
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """None marks what a strategy does not have."""
+    """None marks what a strategy does not have, or what one of ours is to choose."""
 
     learning_rate: float | None
     clipping_norm: float | None
@@ -15,8 +31,8 @@ class Hyperparameters:
     server_momentum: float | None
 
 
-def untuned(study: Study, strategy: str) -> Hyperparameters:
-    """The same start for every strategy, as far as it has these settings."""
+def first_guess(study: Study, strategy: str) -> Hyperparameters:
+    """For a row that does not choose its own settings, as far as it has them."""
     if study.unit == "record":
         # A larger cohort has less noise, and so can take a larger step.
         step = float(f"{0.01 * study.cohort**0.5:.2g}")
@@ -24,45 +40,34 @@ def untuned(study: Study, strategy: str) -> Hyperparameters:
     rate = None if study.app else 0.1  # An app has its own.
     if strategy == "flower-dp":  # Its accountant refuses any server optimiser.
         return Hyperparameters(rate, 0.1, None, None)
-    return Hyperparameters(rate, None if strategy == "non-private" else 0.1, 1.0, 0.9)
+    if strategy == "non-private":
+        return Hyperparameters(rate, None, 1.0, 0.9)
+    if study.adaptive_clipping:  # Such a norm settles at the median, and needs a smaller step.
+        return Hyperparameters(rate, study.adaptive_clipping, 0.5, 0.8)
+    return Hyperparameters(rate, 0.1, 1.0, 0.9)
 
 
-# Found by: fl-dpftrl compare --tune 12
-_TUNED = {
-    "non-private": Hyperparameters(0.1, None, 4.0, 0.8),
-    "flower-dp": Hyperparameters(0.2, 0.1, None, None),
-    "independent": Hyperparameters(0.1, 0.1, 0.25, 0.95),
-    "independent-sampled": Hyperparameters(0.1, 0.1, 2.0, 0.8),
-    "banded-sampled": Hyperparameters(0.1, 0.05, 4.0, 0.9),
-    "tree": Hyperparameters(0.1, 0.2, 0.5, 0.9),
-    "auto": Hyperparameters(0.1, 0.1, 1.0, 0.9),
-    "blt": Hyperparameters(0.1, 0.05, 4.0, 0.9),
-}
-# An adaptive norm settles higher than the tuned one, and the server's step must be smaller.
-# Found by: fl-dpftrl simulate --tune 12 --adaptive-clipping 0.0005 --json
-_TUNED_ADAPTIVE = Hyperparameters(0.1, 0.0005, 0.5, 0.8)
-# Found by: fl-dpftrl compare --model scattering --tune 8 --strategy non-private,flower-dp,\
-#     independent,auto,independent-sampled,banded-sampled
-_TUNED_SCATTERING = {
-    "non-private": Hyperparameters(0.1, None, 0.25, 0.9),
-    "flower-dp": Hyperparameters(0.00625, 0.00625, None, None),
-    "independent": Hyperparameters(0.1, 0.2, 0.0625, 0.9),
-    "independent-sampled": Hyperparameters(0.1, 0.1, 1.0, 0.8),
-    "banded-sampled": Hyperparameters(0.1, 0.2, 0.25, 0.9),
-    "auto": Hyperparameters(0.1, 0.2, 0.125, 0.95),
-}
+def flowers_norm(study: Study, noise_multiplier: float, update_norm: float) -> float:
+    """The typical update's, unless its noise would swamp the model. It is also Flower's step."""
+    noise = noise_multiplier * math.sqrt((study.rounds + 1) / 2) / study.cohort
+    return float(f"{min(update_norm, _TOLERATED_NOISE / noise):.3g}")
 
 
-def has_tuned_defaults(study: Study) -> bool:
-    return (study.app, study.task, study.unit) == (None, "classification", "node")
-
-
-def tuned(study: Study, strategy: str, adaptive: bool = False) -> Hyperparameters:
-    """A mechanism that was not tuned gets the settings of a learned one."""
-    if not has_tuned_defaults(study):
-        return untuned(study, strategy)
-    if adaptive:
-        return _TUNED_ADAPTIVE
-    if study.model == "scattering":
-        return _TUNED_SCATTERING.get(strategy, _TUNED_SCATTERING["auto"])
-    return _TUNED.get(strategy, _TUNED["blt"])
+def median_update(study: Study, learner: Learner) -> float | None:
+    """The norm of a first update, from a few nodes and without noise. None if none has one."""
+    arrays = learner.initial_arrays(0)
+    config = learner.train_config(
+        study.learning_rate or first_guess(study, "flower-dp").learning_rate
+    )
+    request = RecordDict({"arrays": arrays, "config": ConfigRecord({**config, "server-round": 1})})
+    step = math.ceil(learner.nodes / _MEASURED_NODES)
+    layout, norms = Layout(arrays), []
+    with generators.restored(), without_flowers_log(), np.errstate(all="ignore"):
+        for reply in learner.train(request, [Node(n, 0) for n in range(0, learner.nodes, step)]):
+            if isinstance(reply, RecordDict):
+                with suppress(UnusableReplyError):
+                    layout.read(trained := arrays_of(reply))
+                    update = layout.flatten(trained) - layout.flatten(arrays)
+                    norms.append(float(np.linalg.norm(update)))
+    norms = [norm for norm in norms if 0 < norm < math.inf]
+    return statistics.median(norms) if norms else None

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fl_dpftrl.simulations.learners.contract import Metric
-from fl_dpftrl.simulations.studies.hyperparameters import has_tuned_defaults
+from fl_dpftrl.simulations.learners.contract import Metric, risk_error
 from fl_dpftrl.simulations.studies.settings import Study
 
 Runs = list[dict[str, Any]]
@@ -36,15 +35,22 @@ def notes_on(
             f"as missing replies. The first: {errors[0]['first']}"
         )
     yield from _on_unusable_replies(runs)
+    yield from _on_stops(runs)
+    yield from _on_the_settings(runs)
     if useless := [
         (r["strategy"], r["target_epsilon"]) for r in runs if r["useless"] and r["plan"]
     ]:
         yield (
-            "No settings to deploy, since a run failed, could not use most of its replies, or did "
-            f"no better than {baseline[0]}: {_listed(useless)}."
+            "No settings to deploy, since a run failed, could not use most of its replies, would "
+            f"be stopped, or did no better than {baseline[0]}: {_listed(useless)}."
         )
-    if any(run["rounds_lost"] for run in runs):
+    if any(run["rounds_lost"] and not run["plan"] for run in runs):
         yield "Flower throws a round away when a reply is missing, and spends no ε on it."
+    if any(run["rounds_lost"] and run["plan"] for run in runs):
+        yield (
+            "A consortium loses a round, and its ε, if a silo that it asked stays silent. That "
+            "silo then sits out the next rounds."
+        )
     yield from _on_the_comparison(study, merits, runs)
     yield f"{_origin_of_settings(study)} Tuning is not covered by ε, and each ε is that of one run."
 
@@ -71,6 +77,41 @@ def _on_unusable_replies(runs: Runs) -> Iterator[str]:
         )
 
 
+def _row(run: dict[str, Any]) -> tuple[str, float | None]:
+    return run["strategy"], run["target_epsilon"]
+
+
+def _on_stops(runs: Runs) -> Iterator[str]:
+    """The earliest of each row. Rows that stop in one round share a note."""
+    earliest: dict[tuple[str, float | None], dict[str, Any]] = {}
+    for run in sorted((r for r in runs if r["stop"]), key=lambda run: run["stop"]["round"]):
+        earliest.setdefault(_row(run), run["stop"])
+    for number in dict.fromkeys(stop["round"] for stop in earliest.values()):
+        rows = [row for row, stop in earliest.items() if stop["round"] == number]
+        what = "refuse" if number == 1 else f"stop at round {number:,} of"
+        whose = f" For {_listed(rows[:1])}" if rows[1:] else " It"
+        yield (
+            f"A deployment would {what} {_listed(rows)}. The study went on, to show the score."
+            f"{whose}{' it' * bool(rows[1:])} would say: {earliest[rows[0]]['reason']}"
+        )
+
+
+def _on_the_settings(runs: Runs) -> Iterator[str]:
+    finished = [run for run in runs if not run["failure"]]
+    if rows := [_row(run) for run in finished if run["chosen_by_round"] == {}]:
+        yield (
+            f"The noise hid the size of the updates to the end, so {_listed(rows)} never began to "
+            "train. Give clipping_norm, or use more rounds, a larger cohort or a larger ε."
+        )
+    if off := [run for run in finished if risk_error(run["metrics"])]:
+        worst = max((run["metrics"] for run in off), key=risk_error)
+        yield (
+            f"The mean risk is far from the observed {worst['observed_risk']:.1%} in "
+            f"{_listed(list(map(_row, off)))}, and at worst {worst['mean_risk']:.1%}. A clipping "
+            "norm that is too small shortens only a rare outcome's gradients."
+        )
+
+
 def _on_the_comparison(study: Study, merits: Merits, runs: Runs) -> Iterator[str]:
     plain = merits.get(("non-private", None), math.inf)
     if study.app and (ahead := [row for row, merit in merits.items() if merit > plain]):
@@ -92,8 +133,10 @@ def _on_the_comparison(study: Study, merits: Merits, runs: Runs) -> Iterator[str
         )
     if study.unit == "record" and any(run["plan"] for run in runs):
         yield (
-            "Noise in each silo (silo-dp-sgd) needs no trusted server. Our rows do: the server "
-            "sees each silo's sum before it adds the noise, once."
+            "consortium needs no trusted server: each silo adds a share of the noise, and ε holds "
+            f"against the server and {study.colluders:,} of the silos. In silo-dp-sgd, each adds "
+            "all of it, and trusts nobody. In any other row the server sees the silos' sums before "
+            "it adds the noise."
         )
     if sampled := list(dict.fromkeys(run["strategy"] for run in runs if run["sampled"])):
         yield f"The ε of {' and '.join(sampled)} holds only while the sample stays secret."
@@ -125,9 +168,11 @@ def _origin_of_settings(study: Study) -> str:
     if study.tune:
         scored = "" if study.app else " on a validation split"
         return f"Each row had a budget of {study.tune:,} tuning runs{scored}."
-    if has_tuned_defaults(study):
-        return (
-            "Step sizes and clipping norms not given are those tuned for MNIST digits at ε = 2: "
-            "use --tune for any other study."
-        )
-    return "Step sizes and clipping norms not given are only a first guess: use --tune."
+    if study.clipping_norm or study.adaptive_clipping or study.rounds == 1:
+        return "Step sizes not given are only a first guess: use --tune."
+    flower = "flower-dp" in study.strategy
+    return (
+        "Our private rows chose their own clipping norms and steps, inside ε."
+        + " flower-dp's norm follows from its noise and from exact norms of a few updates." * flower
+        + " --tune may do better for any row."
+    )

@@ -18,7 +18,8 @@ def open_study(given: Mapping[str, Any], needs: Sequence[str]) -> "tuple[Study, 
     """
     folder = is_folder(given.get("app"))
     # What says how silos are sized cannot be checked before the folder has had its say.
-    early = {k: v for k, v in given.items() if not (folder and k in ("unit", "silos"))}
+    of_silos = ("unit", "silos", "colluders", "statistics", "holdout", "score")
+    early = {k: v for k, v in given.items() if not (folder and k in of_silos)}
     study = make_study(early | ({"strategy": "auto"} if folder else {}))
     engine = ["ray"] if study.engine == "ray" else []
     extras.require([*(() if study.app else extras.BUILT_IN_MODELS), *needs, *engine])

@@ -61,7 +61,8 @@ def command(study: Study) -> str:
     """The command that gives these results again, however the study was started."""
     words = ["fl-dpftrl", "compare"]
     # Where these are left out, an app's folder decides them, and not their defaults.
-    spelled = ("epsilon", "delta", "rounds", "unit", "cohort") if is_folder(study.app) else ()
+    spelled = ["epsilon", "delta", "rounds", "unit", "cohort"] if is_folder(study.app) else []
+    spelled += ["statistics", "holdout"] if spelled and study.unit == "record" else []
     for field in fields(study):
         value, option = getattr(study, field.name), "--" + field.name.replace("_", "-")
         if (value == field.default and field.name not in spelled) or field.name == "save_models":

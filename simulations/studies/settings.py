@@ -22,7 +22,7 @@ _NODE_ROWS = (
     *("non-private", "flower-dp", "independent", "independent-sampled", "banded-sampled"),
     *("tree", "auto", "blt"),
 )
-_RECORD_ROWS = ("non-private", "silo-dp-sgd", "auto")
+_RECORD_ROWS = ("non-private", "silo-dp-sgd", "consortium", "auto")
 _count = partial(whole, at_most=1_000_000)
 _size = partial(real, above=0)
 _budget = partial(real, at_least=1e-3, at_most=1e3)
@@ -63,8 +63,8 @@ class Study(DataSource):
 
     strategy: tuple[str, ...] = setting(
         _NODE_ROWS,
-        "non-private, flower-dp (with silos, silo-dp-sgd), independent-sampled, banded-sampled, "
-        "auto or a mechanism.",
+        "non-private, flower-dp (with silos, silo-dp-sgd and consortium), independent-sampled, "
+        "banded-sampled, auto or a mechanism.",
         _several,
         each=text,
     )
@@ -80,6 +80,11 @@ class Study(DataSource):
     min_separation: int | None = setting(
         None, "Least rounds between two turns of a node. By default nodes online / cohort.", whole
     )
+    colluders: int = setting(
+        1, "How many of a consortium's silos may side with the server.", whole, at_least=0
+    )
+    statistics: float = setting(0.0, "With silos, the plans' share for describe.", _fraction)
+    holdout: float = setting(0.0, "With silos, the share of people who never train.", _fraction)
     seed: int = setting(0, "The first seed.", whole, at_least=0, at_most=2**31)
     seeds: int = setting(1, "How many seeds to run.", whole, at_most=1000)
     tune: int = setting(0, "Tuning runs for each row.", whole, at_least=0, at_most=1000)
@@ -92,6 +97,12 @@ class Study(DataSource):
     )
     run_config: tuple[str, ...] = setting(
         (), "Changes to the run config of an app's folder, as for flwr run.", _overrides
+    )
+    score: str | None = setting(
+        None,
+        "For an app's folder that has no evaluate_fn, the task that it gives strategy.score: "
+        "binary, classes or regression.",
+        one_of("binary", "classes", "regression"),
     )
     metric: str | None = setting(
         None, "The score to tune and compare by. By default accuracy, rmse or loss.", text
@@ -106,12 +117,16 @@ class Study(DataSource):
     )
     local_epochs: int = setting(1, "A node's passes over its data a round.", whole, at_most=1000)
     batch_size: int = setting(32, "Examples in one local step.", _count)
-    learning_rate: float | None = setting(None, "The nodes' step. By default tuned.", _size)
-    clipping_norm: float | None = setting(None, "The bound on an update. By default tuned.", _size)
-    server_learning_rate: float | None = setting(
-        None, "The server's step. By default tuned.", _size
+    learning_rate: float | None = setting(None, "The nodes' step. By default 0.1.", _size)
+    clipping_norm: float | None = setting(
+        None, "The bound on an update. By default each of our rows finds its own.", _size
     )
-    server_momentum: float | None = setting(None, "Its momentum. By default tuned.", _fraction)
+    server_learning_rate: float | None = setting(
+        None, "The server's step. By default found with the norm.", _size
+    )
+    server_momentum: float | None = setting(
+        None, "Its momentum. By default found with the norm.", _fraction
+    )
     adaptive_clipping: float | None = setting(
         None, "Start DP-FTRL's clipping norm here, and let it track the median update.", _size
     )
@@ -160,13 +175,14 @@ class Study(DataSource):
     @property
     def unused(self) -> dict[str, str]:
         """The settings that this kind of study has no use for, each with the kind."""
-        unused = dict.fromkeys(("silos", "silo_column"), "a study of nodes: set unit to record")
+        of_silos = ("silos", "silo_column", "colluders", "statistics", "holdout", "score")
+        unused = dict.fromkeys(of_silos, "a study of nodes: set unit to record")
         if self.unit == "record":
             local = ("local_epochs", "batch_size", "learning_rate", "adaptive_clipping")
             unused = dict.fromkeys(local, "silos, which send gradients and take no step")
             unused["min_separation"] = "silos, where it follows from population and cohort"
         if not is_folder(self.app):
-            unused["run_config"] = "a study that is not of an app's folder"
+            unused["run_config"] = unused["score"] = "a study that is not of an app's folder"
         if self.app is not None:
             sizes = ("population", "silos") if is_folder(self.app) else ("population",)
             data = [each.name for each in fields(DataSource) if each.name not in sizes]

@@ -19,15 +19,14 @@ from fl_dpftrl.simulations.learners.contract import Learner, Metric
 from fl_dpftrl.simulations.learners.folders.learner import FolderLearner
 from fl_dpftrl.simulations.learners.folders.project import Project, read_project
 from fl_dpftrl.simulations.network.engines import running_on
-from fl_dpftrl.simulations.network.replies import WatchedSilos
 from fl_dpftrl.simulations.studies import results, tuning
 from fl_dpftrl.simulations.studies.contenders import Contender, make_contenders
 from fl_dpftrl.simulations.studies.deployment import why_useless, write_deployments
-from fl_dpftrl.simulations.studies.hyperparameters import Hyperparameters
+from fl_dpftrl.simulations.studies.hyperparameters import Hyperparameters, median_update
 from fl_dpftrl.simulations.studies.progress import Ticker
 from fl_dpftrl.simulations.studies.saved_runs import SavedRuns, inputs_of
 from fl_dpftrl.simulations.studies.settings import Study, is_folder
-from fl_dpftrl.simulations.studies.training import Trainer, world_of
+from fl_dpftrl.simulations.studies.training import Trainer, nodes_of, world_of
 
 
 def run(
@@ -44,7 +43,10 @@ def run(
     baseline = learner.baseline(study.seed, study.rounds)
     metric = Metric.among(baseline[1], study.metric, study.minimize)
     learner.initial_arrays(study.seed)  # A model that cannot be built is refused before any run.
-    notes = list(learner.notes)
+    notes, update_norm = list(learner.notes), None
+    if "flower-dp" in study.strategy and study.clipping_norm is None:
+        update_norm = median_update(study, learner)
+        contenders = make_contenders(study, world_of(study, learner), learner.own, update_norm)
     if study.tune:
         validation = learner.for_validation()
         Metric.among(validation.baseline(study.seed, study.rounds)[1], metric.name, None)
@@ -52,7 +54,7 @@ def run(
         # Where whole users are held out, a smaller cohort keeps the separation.
         cohort = max(1, study.cohort * validation.population // learner.population)
         smaller = replace(study, cohort=cohort)
-        entrants = make_contenders(smaller, world_of(smaller, validation), learner.own)
+        entrants = make_contenders(smaller, world_of(smaller, validation), learner.own, update_norm)
         entrants = [each for each in entrants if not each.is_own]
 
     saved = SavedRuns(out)
@@ -87,7 +89,8 @@ def learner_of(study: Study, app: App | Project | None = None) -> Learner:
             if not study.population:
                 raise ValueError("An app's folder needs population: the number of its nodes.")
             people = study.population if study.silos else None
-            return FolderLearner(app, study.silos or study.population, people, study.rounds)
+            nodes = study.silos or study.population
+            return FolderLearner(app, nodes, people, study.rounds, study.score, study.holdout)
         app = app or load_app(study.app)
         if study.unit == "record":
             return AppLearner(app, study.population)
@@ -103,8 +106,8 @@ def learner_of(study: Study, app: App | Project | None = None) -> Learner:
     federation = load_federation(study)
     if study.model == "scattering":
         federation = scattered(federation)
-    nodes = Silos if study.unit == "record" else Clients
-    return KerasLearner(nodes(federation, study.model, study.local_epochs, study.batch_size))
+    kind = Silos if study.unit == "record" else Clients
+    return KerasLearner(kind(federation, study.model, study.local_epochs, study.batch_size))
 
 
 @contextmanager
@@ -132,8 +135,7 @@ def _runner(
         ticker.end(f"{f'seed {seed}' if final else 'tuning'}, {metric.name} {score}")
         return record
 
-    nodes = WatchedSilos(learner.train) if study.unit == "record" else learner.train
-    with running_on(study.engine, nodes) as train:
+    with running_on(study.engine, nodes_of(study, learner)) as train:
         trainer = Trainer(study, learner, train, metric.name, curve_points=20 if final else 1)
         yield find_or_train
 

@@ -1,26 +1,31 @@
 """One run: a strategy trains a learner's model, and its progress is written down."""
 
+import functools
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord
+from flwr.serverapp.strategy import Strategy
 
 from fl_dpftrl.silos import generators
 from fl_dpftrl.simulations.learners.contract import Learner, accuracy_among
 from fl_dpftrl.simulations.learners.seeding import seed_generators
+from fl_dpftrl.simulations.network.folders import FOLDER_KEY, founded
 from fl_dpftrl.simulations.network.nodes import Train
-from fl_dpftrl.simulations.network.replies import Replies, all_finite
+from fl_dpftrl.simulations.network.replies import Replies, WatchedSilos, all_finite
 from fl_dpftrl.simulations.network.world import World, WorldGrid
 from fl_dpftrl.simulations.studies.contenders import Contender
 from fl_dpftrl.simulations.studies.hyperparameters import Hyperparameters
+from fl_dpftrl.simulations.studies.operating import Operator
+from fl_dpftrl.simulations.studies.preparing.ready import ReadyStrategy
 from fl_dpftrl.simulations.studies.settings import Study
 from fl_dpftrl.simulations.user_functions import BrokenAppError, described, without_flowers_log
 from fl_dpftrl.strategies.message_api import MessageStrategy
 from fl_dpftrl.strategies.model.layout import Layout
-from fl_dpftrl.strategies.run.collector import Tally
 
 # A run with this many unusable replies, and no other, would only go on adding up noise.
 _UNUSABLE_TO_GIVE_UP = 10
@@ -44,6 +49,10 @@ def world_of(study: Study, learner: Learner) -> World:
     return World(learner.nodes, *absences, people=people)
 
 
+def nodes_of(study: Study, learner: Learner) -> Train:
+    return WatchedSilos(learner.train) if study.unit == "record" else learner.train
+
+
 @dataclass(frozen=True)
 class Trainer:
     """Trains with `train`, and records `metric` and ε at `curve_points` rounds after the start."""
@@ -62,22 +71,23 @@ class Trainer:
         on_round: Callable[[], None] = lambda: None,
     ) -> Outcome:
         """If the strategy raises, the record says where."""
-        rounds, points, releases, done = self.study.rounds, self.curve_points, 0, 0
+        rounds, points, releases, done = self.study.rounds, self.curve_points, 0, -1
         curve_rounds = {math.ceil(i * rounds / points) for i in range(points + 1)}
         curves: dict[str, list[list[float]]] = {}
         epsilons: list[list[float]] = []
         scores: dict[str, float] = {}
-        tallies: list[Tally] = []
         ready, private = contender.prepare(settings), contender.target_epsilon is not None
         failure = None
         latest: ArrayRecord
 
         def after_round(server_round: int, arrays: ArrayRecord) -> None:
             nonlocal latest, releases, done, scores
+            if server_round == done:  # The run goes on after a stop.
+                return
             if server_round:
                 # Flower passes the same record again when a strategy gives up on a round.
                 releases += arrays is not latest
-                replies.end_round(server_round, tallies.pop() if tallies else None)
+                replies.end_round(server_round, operator.end_round() if operator else None)
                 on_round()
             latest = arrays
             if replies.unusable >= _UNUSABLE_TO_GIVE_UP and not replies.usable:
@@ -94,23 +104,30 @@ class Trainer:
             grid.begin_round(server_round + 1)
 
         # A model that diverges shows it in its scores, and needs no warning.
-        with generators.restored(), without_flowers_log(), np.errstate(all="ignore"):
+        with (
+            generators.restored(),
+            without_flowers_log(),
+            np.errstate(all="ignore"),
+            ExitStack() as stack,
+        ):
             latest = self.learner.initial_arrays(seed)
             # An app's own strategy may ask for replies of any layout.
             layout = None if contender.is_own else Layout(latest)
             replies = Replies(layout, sealed=self.study.unit == "record")
-            grid = WorldGrid(world_of(self.study, self.learner), seed, self.train, replies.add)
+            strategy, grid = self._set_up(ready, seed, replies, stack)
+            operator = Operator(strategy, grid) if isinstance(strategy, MessageStrategy) else None
             config = self.learner.train_config(settings.learning_rate)
-            strategy = ready.strategy(seed)
-            if isinstance(strategy, MessageStrategy):
-                strategy._on_tally = tallies.append
+            start = functools.partial(
+                strategy.start, grid, latest, rounds, train_config=config, evaluate_fn=after_round
+            )
             seed_generators(seed)
             try:
-                strategy.start(grid, latest, rounds, train_config=config, evaluate_fn=after_round)
+                operator.run(start) if operator else start()
             # One contender's crash is a result, and the others go on.
             except (Exception, SystemExit) as error:
+                done = max(done, 0)
                 failure = {"round": done + 1, "error": described(error)}
-                replies.end_round(done + 1, tallies.pop() if tallies else None)
+                replies.end_round(done + 1, operator.end_round() if operator else None)
         _check_the_app(replies)
         if not replies.usable and (replies.unusable or not failure):
             cause = f"The first reason: {replies.first_reason}" if replies.rounds else "None came."
@@ -122,6 +139,11 @@ class Trainer:
         metrics = {} if failure else {k: v if math.isfinite(v) else None for k, v in scores.items()}
         accuracy = accuracy_among(curves) or "accuracy"
         turns = ready.plan.rule.turns if ready.plan and ready.plan.rule.secret else None
+        used = {name: value for name, value in asdict(settings).items() if value is not None}
+        chosen = operator.chosen(curve_rounds) if operator else None
+        if operator and chosen is not None:
+            used |= {name: float(f"{curve[-1][1]:.3g}") for name, curve in chosen.items()}
+            used["server_momentum"] = round(operator.momentum, 6)
         record = {
             "strategy": contender.name,
             "target_epsilon": contender.target_epsilon,
@@ -131,8 +153,11 @@ class Trainer:
             "accuracy": metrics.get(accuracy),
             "metrics": metrics,
             "noise_multiplier": ready.noise_multiplier,
-            "hyperparameters": {k: v for k, v in asdict(settings).items() if v is not None},
-            "rounds_lost": done - releases if releases < done else 0,
+            "hyperparameters": used,
+            "chosen_by_round": chosen,
+            "update_norm": operator.update_norm if operator else None,
+            "rounds_lost": operator.void_rounds if operator else max(0, done - releases),
+            "stop": operator.stop if operator and private else None,
             "failure": failure,
             "client_errors": {"count": replies.errors, "first": replies.first_error},
             "usable_replies": replies.usable,
@@ -146,6 +171,20 @@ class Trainer:
             "sampled": bool(turns and turns.probability < 1),
         }
         return Outcome(record, latest)
+
+    def _set_up(
+        self, ready: ReadyStrategy, seed: int, replies: Replies, stack: ExitStack
+    ) -> tuple[Strategy, WorldGrid]:
+        world = world_of(self.study, self.learner)
+        if ready.colluders is None or ready.plan is None:
+            return ready.strategy(seed), WorldGrid(world, seed, self.train, replies.add)
+        folders = stack.enter_context(founded(world.population, ready.colluders, ready.plan))
+        world = replace(world, dropouts_are_away=ready.dropouts_are_away)
+        # The folders lie on this machine, where an engine's workers may not be.
+        grid = WorldGrid(
+            world, seed, nodes_of(self.study, self.learner), replies.add, folders.silos
+        )
+        return ready.strategy(seed, consortium=folders.file), grid
 
     def _fault_in(self, model: ArrayRecord, scores: dict[str, float]) -> str | None:
         if not math.isfinite(value := scores.get(self.metric, math.nan)):
@@ -161,4 +200,6 @@ def _check_the_app(replies: Replies) -> None:
         cause = str(replies.first_error)
         if cause.startswith("KeyError"):
             cause += ". If that is a setting, put it in the app's run_config or train_config."
+        elif "folder=" in cause:
+            cause += f' In a study, that is context.node_config["{FOLDER_KEY}"].'
         raise BrokenAppError(f"Every call of the ClientApp failed. The first: {cause}")

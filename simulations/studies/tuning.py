@@ -3,11 +3,11 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from fl_dpftrl.simulations.learners.contract import Metric
+from fl_dpftrl.simulations.learners.contract import Metric, risk_error
 from fl_dpftrl.simulations.studies.contenders import Contender
 from fl_dpftrl.simulations.studies.hyperparameters import Hyperparameters
 
@@ -17,6 +17,13 @@ Runner = Callable[[Contender, Hyperparameters, int], dict[str, Any]]
 Direction = dict[str, int]
 """The powers of one factor by which settings are multiplied. For momentum β it divides 1 − β."""
 
+Rank = tuple[float, float]
+"""Higher is better: first how right a rare outcome's risks are, and then the metric's merit."""
+
+_FAILED = (-math.inf, -math.inf)
+# A rare outcome's gradients grow to about twice the typical first one, and must not be clipped.
+_WIDE_NORM = 3.0
+_STEP = {"server_learning_rate": -1}
 _FACTORS = (2.0, 4.0, 2**0.5)
 _MAX_MOMENTUM = 0.99
 # No final run has this seed, so tuning cannot pick settings that suit a final run's noise.
@@ -26,18 +33,57 @@ _SEED = 2**32 - 1
 def tune(
     contenders: list[Contender], trial: Runner, metric: Metric, budget: int, one_step: bool
 ) -> dict[tuple[str, float | None], Hyperparameters]:
-    """From the largest ε down, each search starts where its strategy's last one ended."""
+    """A row that can choose its own settings tries those first, and searches around them.
 
-    def merit(contender: Contender, settings: Hyperparameters) -> float:
-        return metric.merit(trial(contender, settings, _SEED)["metrics"])
+    For the others, from the largest ε down, a search starts where its strategy's last one ended.
+    """
 
-    best = {each.name: each.start for each in contenders}
+    def rank(contender: Contender, settings: Hyperparameters) -> Rank:
+        return _rank(trial(contender, settings, _SEED), metric)
+
+    best: dict[str, Hyperparameters] = {}
     chosen = {}
     for each in sorted(contenders, key=lambda each: -(each.target_epsilon or math.inf)):
-        ways = directions(best[each.name], each.fixed, one_step)
-        found = search(best[each.name], ways, functools.partial(merit, each), budget)
-        chosen[each.key] = best[each.name] = found
+        score, ways = functools.partial(rank, each), directions(each.start, each.fixed, one_step)
+        if each.default == each.start:
+            found = best[each.name] = search(best.get(each.name, each.start), ways, score, budget)
+        else:
+            own = trial(each, each.default, _SEED)
+            found = _around(own, each, _rank(own, metric), ways, score, budget)
+        chosen[each.key] = found
     return chosen
+
+
+def _rank(record: Mapping[str, Any], metric: Metric) -> Rank:
+    merit = metric.merit(record["metrics"])
+    return _FAILED if merit == -math.inf else (-risk_error(record["metrics"]), merit)
+
+
+def _around(
+    own: Mapping[str, Any],
+    contender: Contender,
+    own_rank: Rank,
+    ways: list[Direction],
+    score: Callable[[Hyperparameters], Rank],
+    budget: int,
+) -> Hyperparameters:
+    """`own` is the run that chose for itself. It stands unless given settings do better."""
+    if budget == 1:
+        return contender.default
+    if "clipping_norm" not in own["hyperparameters"]:  # It failed, or could measure nothing.
+        ranks: dict[Hyperparameters, Rank] = {}
+        found = search(contender.start, ways, score, budget - 1, ranks)
+        return found if ranks[found] > own_rank else contender.default
+    start = replace(contender.start, **own["hyperparameters"])
+    ranks = {start: own_rank}
+    if own_rank[0] < 0:
+        # Where everyone is clipped, a small change of the norm shows nothing.
+        way = {"clipping_norm": 1} | ({} if "server_learning_rate" in contender.fixed else _STEP)
+        factor = _WIDE_NORM * own["update_norm"] / own["hyperparameters"]["clipping_norm"]
+        wide = _moved(start, way, factor)
+        ranks[wide] = ranks.get(wide) or score(wide)
+    found = search(max(ranks, key=ranks.__getitem__), ways, score, budget, ranks)
+    return contender.default if found == start else found
 
 
 def directions(start: Hyperparameters, fixed: Collection[str], one_step: bool) -> list[Direction]:
@@ -63,11 +109,16 @@ def directions(start: Hyperparameters, fixed: Collection[str], one_step: bool) -
 def search(
     start: Hyperparameters,
     ways: list[Direction],
-    score: Callable[[Hyperparameters], float],
+    score: Callable[[Hyperparameters], Rank],
     budget: int,
+    scores: dict[Hyperparameters, Rank] | None = None,
 ) -> Hyperparameters:
-    """Score up to `budget` points and return the best. Each way is followed while it helps."""
-    scores = {start: score(start)}
+    """Score up to `budget` points and return the best. Each way is followed while it helps.
+
+    `scores` are those known already, which count towards the budget. It gets the new ones too.
+    """
+    scores = {} if scores is None else scores
+    scores[start] = scores.get(start) or score(start)
     best = start
     while True:
         tried = len(scores)
@@ -78,7 +129,7 @@ def search(
                     break
                 scores[point] = score(point)
                 # Among failed runs there is no slope to follow, and smaller steps are the way out.
-                lost = scores[best] == -math.inf and sign < 0
+                lost = scores[best] == _FAILED and sign < 0
                 if scores[point] <= scores[best] and not lost:
                     break
                 best = point

@@ -90,9 +90,12 @@ def every_setting():
     yield ("unit", "silos"), ("record", 3)
     yield ("unit", "silo_column"), ("record", "ward")
     yield ("app", "run_config"), (".", ("a=1 b='c d'", "e=true"))
+    yield ("unit", "silos", "colluders", "statistics", "holdout"), ("record", 3, 2, 0.1, 0.2)
+    yield ("unit", "silos", "population", "app", "score"), ("record", 3, 900, ".", "binary")
+    covered = ("unit", "silos", "silo_column", "run_config", "colluders", "statistics", "holdout")
     for field in fields(Study):
         usual = next(value for kind, value in by_type.items() if kind in str(field.type))
-        if field.name not in ("save_models", "unit", "silos", "silo_column", "run_config"):
+        if field.name not in ("save_models", "score", *covered):
             yield field.name, special.get(field.name, usual)
 
 
@@ -107,11 +110,13 @@ def test_a_tuned_study_of_a_table_prints_its_settings_and_repeats(cli, tmp_path)
     table, found = cli("compare", *options).stdout.split("Tuning found")
     (run,) = first["runs"]
     assert f"{run['metrics']['auc']:#.4g}" in table.split()
-    assert " ".join(f"{x:g}" for x in run["hyperparameters"].values()) in " ".join(found.split())
+    printed = " ".join(found.replace("*", "").split())
+    assert " ".join(f"{x:g}" for x in run["hyperparameters"].values()) in printed
 
 
 def test_a_failed_baseline_shows_its_round_and_the_others_finish(cli, small):
-    finished = cli("compare", *small, "--rounds", 3, "--learning-rate", 1e-15)
+    options = ["--rounds", 3, "--learning-rate", 1e-15, "--clipping-norm", 0.1]
+    finished = cli("compare", *small, *options)
     assert finished.status == 0
     assert "flower-dp at ε = 2 with seed 0 failed in round 2. ZeroDivisionError" in finished.stdout
     lines = [line.split() for line in finished.stdout.splitlines() if line.startswith("  ")]

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
@@ -11,6 +12,7 @@ from flwr.clientapp import ClientApp
 from fl_dpftrl import flower_private as flower
 from fl_dpftrl.silos import generators
 from fl_dpftrl.simulations.learners.seeding import seed_generators
+from fl_dpftrl.simulations.network.folders import FOLDER_KEY, lent
 from fl_dpftrl.simulations.network.nodes import Node, train_message, weighing
 from fl_dpftrl.simulations.user_functions import UnfitAppError, described
 
@@ -103,7 +105,9 @@ class AppNodes:
         )
         message = train_message(_own_records(content), node.node_id, name="simulated")
         message.metadata.message_type = message_type
-        with generators.restored():
+        with generators.restored(), lent(node.folder) if self.silos else nullcontext() as folder:
+            if folder:
+                context.node_config[FOLDER_KEY] = str(folder)
             seed_generators((node.own_seed + server_round) % 2**32)
             try:
                 reply = self.client_app(message, context)

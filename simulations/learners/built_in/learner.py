@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord
 from numpy.typing import NDArray
 
 from fl_dpftrl.simulations.learners.built_in.clients import Clients, model_for
-from fl_dpftrl.simulations.learners.built_in.tasks import TASKS
+from fl_dpftrl.simulations.learners.built_in.tasks import TASKS, risks
 from fl_dpftrl.simulations.learners.built_in.weights import as_record, weights_of
 from fl_dpftrl.simulations.learners.contract import Own, Scores
 from fl_dpftrl.simulations.network.nodes import Train
@@ -45,7 +45,8 @@ class KerasLearner:
         model = model_for(self._clients.model, data)
         predictions = model.predictions(weights_of(arrays), data.test.features)
         predictions = data.label_mean + data.label_deviation * predictions
-        return self._task.scores(data.test.labels, predictions, only)
+        scores = self._task.scores(data.test.labels, predictions, only)
+        return scores if only else scores | risks(data, predictions)
 
     def baseline(self, seed: int, rounds: int) -> tuple[str, Scores]:
         labels = self.federation.test.labels

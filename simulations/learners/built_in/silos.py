@@ -39,6 +39,7 @@ class Silos(Clients):
                 train_message(request, node.node_id, name="simulated"),
                 ids=data.ids[first:end],
                 gradients=functools.partial(self._gradients, first, node.own_seed + server_round),
+                folder=node.folder,
                 seed=node.own_seed,
             ).content
 

@@ -15,6 +15,8 @@ from fl_dpftrl.simulations.learners.contract import Scores
 
 Values = NDArray[Any]
 
+_RARE = 0.2
+
 
 @dataclass(frozen=True)
 class Task:
@@ -33,6 +35,18 @@ class Task:
                     usable = "accuracy" in name or np.isfinite(predictions).all()
                     scores[name] = float(metric(labels, predictions)) if usable else math.nan
         return scores
+
+
+def risks(data: Federation, predictions: Values) -> Scores:
+    """If one of two classes is rare: its mean risk, and its share, which all rows tell best."""
+    if len(data.classes) != 2:
+        return {}
+    labels = np.concatenate([data.train.labels, data.test.labels])
+    shares = np.bincount(labels, minlength=2) / len(labels)
+    if shares.min() > _RARE:
+        return {}
+    mean = predictions[:, shares.argmin()].mean(dtype=np.float64)
+    return {"mean_risk": float(mean), "observed_risk": float(shares.min())}
 
 
 def _auc(labels: Values, probabilities: Values) -> float:

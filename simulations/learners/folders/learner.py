@@ -11,6 +11,7 @@ from fl_dpftrl.simulations.learners.apps.learner import PACKAGES, central_scores
 from fl_dpftrl.simulations.learners.apps.nodes import AppNodes
 from fl_dpftrl.simulations.learners.contract import Own, Scores
 from fl_dpftrl.simulations.learners.folders.project import Project
+from fl_dpftrl.simulations.learners.folders.questions import SiloScores
 from fl_dpftrl.simulations.learners.folders.scoring import NodeScores
 from fl_dpftrl.simulations.learners.folders.server import (
     AppServer,
@@ -18,8 +19,9 @@ from fl_dpftrl.simulations.learners.folders.server import (
     server_of,
     settings_of,
 )
-from fl_dpftrl.simulations.learners.folders.stand_in import as_server, run_to_training
+from fl_dpftrl.simulations.learners.folders.stand_in import StandIn, as_server, run_to_training
 from fl_dpftrl.simulations.network.nodes import Train
+from fl_dpftrl.simulations.user_functions import UnfitAppError
 
 _USUAL_NODES = 10  # As in Flower's quickstarts.
 _STRATEGY = "The ServerApp's strategy"
@@ -42,12 +44,23 @@ def own_settings(project: Project, population: int | None, silos: int | None) ->
 
 
 class FolderLearner:
-    """`people` is how many the silos hold, and None where whole nodes are protected."""
+    """`people` is how many the silos hold, and None where whole nodes are protected.
+
+    Without a central function, silos score a model for `task` on the share `holdout` of them.
+    """
 
     one_step = False
     packages = PACKAGES
 
-    def __init__(self, project: Project, nodes: int, people: int | None, rounds: int) -> None:
+    def __init__(
+        self,
+        project: Project,
+        nodes: int,
+        people: int | None,
+        rounds: int,
+        task: str | None = None,
+        holdout: float = 0.0,
+    ) -> None:
         self._project, self.nodes, self.population = project, nodes, people or nodes
         self._nodes = AppNodes(project.client_app, project.run_config, nodes, bool(people))
         server = self._server(seed=0)
@@ -69,15 +82,30 @@ class FolderLearner:
         if nodes == _USUAL_NODES and not (people or project.nodes):
             notes.append(f"There are {nodes} nodes, unless population gives your own number.")
 
-        self._central, self._on_nodes = server.evaluate_fn, None
+        self._central = server.evaluate_fn
+        self._on_nodes: NodeScores | SiloScores | None = None
         # Flower lets an evaluate_fn skip rounds, and every strategy of its older API has one.
         if not (self._central and any(self.scores(t, server.arrays) for t in (0, rounds))):
-            with as_server(_STRATEGY, seed=0):
-                form = server.evaluation_form(rounds, self._nodes, forms[0])
-            count_key = getattr(server.strategy, "weighted_by_key", "num-examples")
-            self._on_nodes = NodeScores(self._nodes, form, server.arrays, count_key)
+            if people and (task or holdout):
+                self._on_nodes = self._silo_scores(server, task, holdout)
+            else:
+                with as_server(_STRATEGY, seed=0):
+                    form = server.evaluation_form(rounds, self._nodes, forms[0])
+                count_key = getattr(server.strategy, "weighted_by_key", "num-examples")
+                self._on_nodes = NodeScores(self._nodes, form, server.arrays, count_key)
             notes.append(self._on_nodes.note)
         self.notes = tuple(notes)
+
+    def _silo_scores(self, server: AppServer, task: str | None, holdout: float) -> SiloScores:
+        if not task:
+            raise UnfitAppError(
+                "The ServerApp has no evaluate_fn, and a study stops it before it calls "
+                "strategy.score. Name that call's task: --score binary, classes or regression."
+            )
+        if not holdout:
+            raise UnfitAppError("score needs people who never train. Give holdout, such as 0.2.")
+        plan = SiloScores.plan_for(self.population, holdout)
+        return SiloScores(plan, StandIn(self._nodes), task, server.train_config)
 
     def _server(self, seed: int) -> AppServer:
         found = run_to_training(self._project, self._nodes, seed)

@@ -13,6 +13,7 @@ from fl_dpftrl.simulations.learners.apps.nodes import AppNodes, Form, as_sent
 from fl_dpftrl.simulations.learners.folders.older_api import FromOlderApi
 from fl_dpftrl.simulations.learners.folders.stand_in import Beginning, StandIn
 from fl_dpftrl.simulations.user_functions import UnfitAppError
+from fl_dpftrl.strategies.collectors.consortium.roll import Roll
 from fl_dpftrl.strategies.message_api import MessageStrategy
 from fl_dpftrl.strategies.older_api import OlderStrategy
 from fl_dpftrl.strategies.transport.older_types import parameters_of
@@ -95,7 +96,10 @@ def server_of(found: Beginning, nodes: AppNodes) -> AppServer:
         arrays, evaluate_fn = strategy.initial_arrays(StandIn(nodes)), strategy.evaluate
     if not isinstance(arrays, ArrayRecord) or not arrays:
         raise UnfitAppError(f"The ServerApp's first model holds no arrays: {arrays!r:.80}")
-    configs = (ConfigRecord({**(given.get(f"{k}_config") or {})}) for k in ("train", "evaluate"))
+    configs = (
+        ConfigRecord({**(given.get(f"{k}_config") or {}), **found.statistics})
+        for k in ("train", "evaluate")
+    )
     train_config, evaluate_config = configs
     return AppServer(
         strategy, name, arrays, train_config, evaluate_config, evaluate_fn, messages, further
@@ -117,7 +121,7 @@ def _is_flowers_wrapper(strategy: object) -> bool:
 
 def settings_of(found: Beginning) -> dict[str, Any]:
     """The settings of a study that the app has made already. With a plan, that is most of them."""
-    settings = {"rounds": found.arguments.get("num_rounds")}
+    settings = {"rounds": found.arguments.get("num_rounds") or None}
     if ours := _ours_in(found.strategy):
         run = ours._run
         plan, cohort = run.plan, run.settings.cohort
@@ -125,7 +129,11 @@ def settings_of(found: Beginning) -> dict[str, Any]:
         settings |= {"rounds": plan.rounds, "unit": plan.unit, "cohort": cohort}
         settings["population"] = plan.population or cohort * plan.min_separation
         settings["silos"] = getattr(run.selection, "silos", None)
-    return {name: value for name, value in settings.items() if value}
+        if plan.unit == "record":
+            settings |= {"statistics": plan.statistics, "holdout": plan.holdout}
+        if isinstance(roll := getattr(ours, "_courier", None), Roll):
+            settings["colluders"] = roll.consortium.colluders
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 class OwnTraining(Strategy):

@@ -21,12 +21,14 @@ from flwr.serverapp.strategy import Strategy
 from fl_dpftrl import flower_private as flower
 from fl_dpftrl.simulations.learners.apps.nodes import AppNodes
 from fl_dpftrl.simulations.learners.folders.project import Project
+from fl_dpftrl.simulations.learners.folders.questions import statistics_of
 from fl_dpftrl.simulations.learners.seeding import as_user
 from fl_dpftrl.simulations.network.grid import LocalGrid
 from fl_dpftrl.simulations.network.nodes import FIRST_NODE_ID, Node
 from fl_dpftrl.simulations.user_functions import UnfitAppError
 from fl_dpftrl.strategies.message_api import MessageStrategy
 from fl_dpftrl.strategies.run.order import RoundOrder
+from fl_dpftrl.strategies.run.questions import Query
 
 # Flower's strategies look twice for a round, and then once a second while they wait.
 _MOST_LOOKS, _MOST_SECONDS = 4, 3.0
@@ -44,6 +46,8 @@ class Beginning:
     """What the app gave the strategy, under the names that `Strategy.start` has for it."""
     messages: list[Message] = field(default_factory=list)
     """The first training messages of the app's own loop."""
+    statistics: dict[str, str] = field(default_factory=dict)
+    """What a call of `describe` adds to the config of later messages."""
 
 
 def too_few(nodes: int) -> NoReturn:
@@ -106,7 +110,7 @@ class _UntilTraining(StandIn):
 def run_to_training(project: Project, nodes: AppNodes, seed: int) -> Beginning:
     found = Beginning()
     context = Context(1, flower.SUPERLINK_NODE_ID, {}, RecordDict(), dict(project.run_config))
-    with _watching(found), as_server("The ServerApp", seed), suppress(_Stop):
+    with _watching(found, nodes), as_server("The ServerApp", seed), suppress(_Stop):
         project.server_app(_UntilTraining(nodes, found), context)
     if found.strategy is None and not found.messages:
         raise ValueError("The ServerApp ended, and had started no strategy and trained no node.")
@@ -114,7 +118,7 @@ def run_to_training(project: Project, nodes: AppNodes, seed: int) -> Beginning:
 
 
 @contextmanager
-def _watching(found: Beginning) -> Iterator[None]:
+def _watching(found: Beginning, nodes: AppNodes) -> Iterator[None]:
     def watched(method: Callable[..., Any], stops: bool) -> Callable[..., Any]:
         def start(strategy: Any, *values: Any, **named: Any) -> Any:
             call = inspect.signature(method).bind(strategy, *values, **named)
@@ -132,6 +136,13 @@ def _watching(found: Beginning) -> Iterator[None]:
         found.arguments |= {"initial_arrays": arrays, "train_config": config}
         raise _Stop
 
+    def ask(strategy: Any, grid: Any, query: Query[Any], timeout: Any, config: Any) -> Any:
+        plan = strategy._run.plan
+        if query.kind != "statistics" or not nodes.silos:
+            return query.unanswered(plan)
+        result, found.statistics = statistics_of(plan, StandIn(nodes), query, config)
+        return result
+
     def fit(server: Server, num_rounds: int, timeout: float | None) -> tuple[History, float]:
         found.strategy, found.arguments = server.strategy, {"num_rounds": num_rounds}
         return History(), 0.0  # Flower ends its thread only if this returns.
@@ -145,6 +156,7 @@ def _watching(found: Beginning) -> Iterator[None]:
 
     changes: list[tuple[type, str, Callable[..., Any]]] = [
         (MessageStrategy, "configure_train", first_round),
+        (MessageStrategy, "_ask", ask),
         (MessageStrategy, "rehearse", lambda *_, **__: SimpleNamespace(ok=True)),
         (DefaultWorkflow, "__call__", workflow),
         *((kind, "fit", fit) for kind in _family(Server)),

@@ -19,8 +19,8 @@ _FIXED_MECHANISMS = ("independent", "prefix", "tree-plain", "tree")
 
 @dataclass(frozen=True)
 class ReadyStrategy:
-    strategy: Callable[[int], Strategy]
-    """Takes a seed."""
+    strategy: Callable[..., Strategy]
+    """Takes a seed, and in a consortium its file, as `consortium`."""
     noise_multiplier: float
     epsilon_after: Callable[[int], float]
     """Takes the number of models released."""
@@ -30,6 +30,10 @@ class ReadyStrategy:
     plan_arguments: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = None
     """What a deployment would give the strategy besides the plan."""
+    colluders: int | None = None
+    """None unless the silos are a consortium."""
+    dropouts_are_away: bool = False
+    """Silos that add all the noise need no masks, so a silent one should not void their round."""
 
 
 def planning_of(name: str) -> dict[str, Any]:
@@ -45,14 +49,18 @@ def with_plan(
     arguments: dict[str, Any],
     available: int,
 ) -> ReadyStrategy:
-    """One of our strategies, under a plan that is made for its server's momentum."""
+    """One of our strategies, under a plan that is made for its server's momentum, if given."""
     # Such a plan has more noise in each round and cancels more of it, which a moving norm spoils.
     adaptive = isinstance(arguments["clipping_norm"], AdaptiveClipping)
-    if planning["mechanism"] not in _FIXED_MECHANISMS and not adaptive:
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    learned = planning["mechanism"] not in _FIXED_MECHANISMS
+    if learned and "server_momentum" in arguments and not adaptive:
         planning = planning | {"momentum": arguments["server_momentum"]}
     plan, epsilon_after = plan_for(planning)
     return ReadyStrategy(
-        lambda seed: strategy(plan, **arguments | without_waiting(available), seed=seed),
+        lambda seed, **more: strategy(
+            plan, **arguments | without_waiting(available), **more, seed=seed
+        ),
         plan.noise_multiplier,
         epsilon_after,
         lambda finished: format_statement(finished.statement()),

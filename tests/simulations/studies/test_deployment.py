@@ -21,6 +21,7 @@ SMALL = {"app": "tests.simulations.user_apps:descending", "rounds": 5, "cohort":
 )
 def test_a_rows_table_gives_the_strategy_that_ran_without_its_seed(tmp_path, name, adaptive):
     rows = {"strategy": ["flower-dp", name], "epsilon": 4.5, "adaptive_clipping": adaptive}
+    rows["clipping_norm"] = None if adaptive else 0.1
     _, run = study.run(Study(**SMALL, **rows, tune=2), tmp_path)["runs"]
     plan_file, table = sorted((tmp_path / "deploy").iterdir())
     assert table.name == f"{name}-epsilon-4.5.toml"
@@ -35,6 +36,15 @@ def test_a_rows_table_gives_the_strategy_that_ran_without_its_seed(tmp_path, nam
         assert written[key.replace("_", "-")] == value
 
 
+def test_a_row_that_chose_its_settings_is_deployed_to_choose_them_again(tmp_path):
+    (run,) = study.run(Study(**SMALL, strategy="blt", epsilon=8), tmp_path)["runs"]
+    assert run["chosen_by_round"].keys() == {"clipping_norm", "server_learning_rate"}
+    written = tomllib.loads((tmp_path / "deploy/blt-epsilon-8.toml").read_text())
+    assert not {"clipping-norm", "server-learning-rate"} & written["dpftrl"].keys()
+    strategy = DPFTRL.from_run_config(flatten_dict(written))
+    assert strategy.plan.noise_multiplier == run["noise_multiplier"]
+
+
 def files_in(folder):
     return {file.name: file.read_bytes() for file in folder.glob("*")}
 
@@ -44,7 +54,8 @@ def test_ruinous_settings_are_not_deployed_and_earlier_good_ones_move_aside(tmp_
     study.run(Study(**SMALL, strategy="blt"), tmp_path)
     good = files_in(tmp_path / "deploy")
     assert len(good) == 2
-    results = study.run(Study(**SMALL, strategy="blt", server_learning_rate=rate), tmp_path)
+    ruinous = {"clipping_norm": 0.1, "server_learning_rate": rate}
+    results = study.run(Study(**SMALL, strategy="blt", **ruinous), tmp_path)
     assert why in results["runs"][0]["useless"]
     assert any(note.startswith("No settings to deploy") for note in results["notes"])
     assert (files_in(tmp_path / "deploy"), files_in(tmp_path / "deploy-earlier")) == ({}, good)

@@ -126,7 +126,8 @@ def test_a_run_that_lost_most_of_its_replies_is_not_deployed_though_it_learned(t
     def step(weights, message, context):
         return TARGET if message.content["config"]["server-round"] == 1 else weights * np.nan
 
-    results = study.run(Study(app="a:b", strategy="blt", **SMALL), tmp_path, app=app_of(step))
+    settings = Study(app="a:b", strategy="blt", clipping_norm=0.1, **SMALL)
+    results = study.run(settings, tmp_path, app=app_of(step))
     (run,) = results["runs"]
     assert run["metrics"]["loss"] < results["baseline"]["metrics"]["loss"]
     assert run["useless"] == "most of its replies were unusable"
@@ -139,11 +140,39 @@ def test_a_run_that_lost_most_of_its_replies_is_not_deployed_though_it_learned(t
 
 def test_silos_whose_gradients_all_fail_in_later_rounds_are_counted():
     app = silo_app(lambda w: w * np.nan if w.any() else w - TARGET)
-    runs = run_study(app=app, **RECORDS)
-    assert list(zip(runs.usable_replies, runs.unusable_replies, strict=True)) == [(4, 28)] * 3
+    runs = run_study(app=app, clipping_norm=1, **RECORDS)
+    assert list(zip(runs.usable_replies, runs.unusable_replies, strict=True)) == [(4, 28)] * 4
     for rounds in runs.unusable_by_round:
         assert [each["round"] for each in rounds] == list(range(2, 9))
         assert "the gradient holds NaN" in rounds[0]["reasons"][0]
+
+
+def test_a_run_that_a_deployment_would_stop_is_counted_to_its_end_and_not_deployed(tmp_path):
+    def step(weights, message, context):
+        return weights * np.nan if context.node_config["partition-id"] % 20 else TARGET
+
+    settings = Study(app="a:b", strategy="blt", clipping_norm=1, rounds=8, cohort=60, epsilon=30)
+    results = study.run(settings, tmp_path, app=app_of(step))
+    (run,) = results["runs"]
+    assert 1 < run["stop"]["round"] <= 8
+    assert "almost nobody contributes" in run["stop"]["reason"]
+    assert (run["failure"], run["usable_replies"], run["unusable_replies"]) == (None, 24, 456)
+    assert [each["round"] for each in run["unusable_by_round"]] == list(range(1, 9))
+    assert any(note.startswith("A deployment would stop at round") for note in results["notes"])
+    assert not (tmp_path / "deploy").exists()
+
+
+def test_a_run_that_a_deployment_would_refuse_is_scored_and_not_deployed(tmp_path):
+    app = app_of(lambda w, *_: w + 1, 4, initial_arrays=model(np.zeros(5000)), evaluate_fn=mean)
+    settings = Study(app="a:b", strategy="blt", clipping_norm=1, rounds=2, cohort=4)
+    (run,) = study.run(settings, tmp_path, app=app)["runs"]
+    assert (run["stop"]["round"], run["failure"], run["usable_replies"]) == (1, None, 8)
+    assert run["useless"] == "a deployment would stop it"
+    assert not (tmp_path / "deploy").exists()
+
+
+def mean(server_round, arrays):
+    return {"size": float(abs(arrays["w"].numpy()).mean())}
 
 
 def test_what_only_the_strategy_can_tell_is_counted_too():

@@ -1,4 +1,5 @@
 import tomllib
+from contextlib import chdir
 from dataclasses import replace
 
 import dp_accounting
@@ -13,6 +14,7 @@ from fl_dpftrl.simulations import App, run_study
 from fl_dpftrl.simulations.data import Examples
 from fl_dpftrl.simulations.learners.built_in.clients import as_learned, model_for
 from fl_dpftrl.simulations.learners.built_in.silos import Silos
+from fl_dpftrl.simulations.network.folders import founded
 from fl_dpftrl.simulations.studies import study
 from fl_dpftrl.simulations.studies.settings import Study
 from fl_dpftrl.strategies import SiloDPFTRL
@@ -39,15 +41,13 @@ def silo_app(gradient, silos=4, initial=None, evaluate=distance, seen=None):
     return App(client_app, initial or model([0, 0, 0]), evaluate, silos)
 
 
-def test_a_silo_app_learns_under_the_three_rows_and_its_seed_stays_out_of_messages(tmp_path):
+def test_a_silo_app_learns_under_the_four_rows_and_its_seed_stays_out_of_messages(tmp_path):
     seen = []
     app = silo_app(lambda w: w - TARGET, seen=seen)
-    results = study.run(
-        Study(app="a:b", seed=987_654, server_learning_rate=0.4, server_momentum=0, **RECORDS),
-        tmp_path,
-        app=app,
-    )
-    assert [run["strategy"] for run in results["runs"]] == ["non-private", "silo-dp-sgd", "auto"]
+    step = {"clipping_norm": 1, "server_learning_rate": 0.4, "server_momentum": 0}
+    results = study.run(Study(app="a:b", seed=987_654, **step, **RECORDS), tmp_path, app=app)
+    rows = ["non-private", "silo-dp-sgd", "consortium", "auto"]
+    assert [run["strategy"] for run in results["runs"]] == rows
     assert all(run["metrics"]["loss"] < 0.5 for run in results["runs"])
     assert all(1.99 < run["epsilon"] <= 2 for run in results["runs"][1:])
     assert any("needs no trusted server" in note for note in results["notes"])
@@ -55,27 +55,46 @@ def test_a_silo_app_learns_under_the_three_rows_and_its_seed_stays_out_of_messag
     assert len(seeds) == 4
     assert not any(value in (*seeds, 987_654) for config, _ in seen for value in config.values())
 
-    plan_file, table = sorted((tmp_path / "deploy").iterdir())
-    strategy = SiloDPFTRL.from_run_config(flatten_dict(tomllib.loads(table.read_text())))
-    assert strategy.plan == Plan.load(plan_file)
-    assert strategy.plan.unit == "record"
+    for name, colluders in {"silo-dp-sgd": 3, "consortium": 1, "auto": None}.items():
+        text = (tmp_path / f"deploy/{name}-epsilon-2.toml").read_text()
+        plan = Plan.load(tmp_path / f"deploy/{name}-epsilon-2.plan.json")
+        assert (f"colluders = {colluders}" in text) == (colluders is not None)
+        with founded(4, colluders or 0, plan) as folders, chdir(folders.file.parent):
+            strategy = SiloDPFTRL.from_run_config(flatten_dict(tomllib.loads(text)))
+        assert (strategy.plan, strategy.plan.unit) == (plan, "record")
+        assert strategy.statement()["server_is_trusted"] == (colluders is None)
 
 
-def test_noise_in_each_silo_is_that_of_every_silos_own_dp_sgd():
+def test_each_row_has_the_noise_that_its_trust_calls_for():
     def spread(server_round, arrays):
         return {"spread": float(arrays["w"].numpy().std())}
 
-    app = silo_app(np.zeros_like, initial=model(np.zeros(20_000)), evaluate=spread)
+    app = silo_app(lambda w: w * 0 + 1e-9, initial=model(np.zeros(20_000)), evaluate=spread)
     step = {"server_learning_rate": 1, "server_momentum": 0, "clipping_norm": 0.5}
-    (run,) = run_study(app=app, strategy="silo-dp-sgd", **RECORDS, **step).itertuples()
+    rows = ["silo-dp-sgd", "consortium", "auto"]
+    runs = run_study(app=app, strategy=rows, colluders=2, **RECORDS, **step)
+    alone, together, trusting = (metrics["spread"] for metrics in runs.metrics)
 
-    release = dp_accounting.GaussianDpEvent(run.noise_multiplier)
+    release = dp_accounting.GaussianDpEvent(runs.noise_multiplier[0])
     accountant = dp_accounting.pld.PLDAccountant()
     accountant.compose(dp_accounting.PoissonSampledDpEvent(100 / 400, release), 8)
     assert accountant.get_epsilon(1e-5) == pytest.approx(2, abs=0.01)
-    # 8 rounds of 4 silos' draws, over a cohort of 100.
-    expected = 0.5 * run.noise_multiplier * np.sqrt(8 * 4) / 100
-    assert run.metrics["spread"] == pytest.approx(expected, rel=0.02)
+    # 8 rounds of 4 silos' draws, over a cohort of 100. The count of contributors costs a little.
+    expected = 0.5 * runs.noise_multiplier[0] * np.sqrt(8 * 4) / 100
+    assert 0.99 < alone / expected < 1.04
+    assert together / trusting == pytest.approx(np.sqrt(4 / (4 - 2)), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("absence", "voids"),
+    [({"online_share": 0.75, "day_length": 4}, False), ({"dropout": 0.2}, True)],
+)
+def test_a_consortium_loses_a_round_only_to_a_silo_that_it_asked_in_vain(absence, voids):
+    app, rows = silo_app(lambda w: w - TARGET), ["silo-dp-sgd", "consortium"]
+    runs = run_study(app=app, strategy=rows, clipping_norm=1, **RECORDS, **absence)
+    assert list(runs.failure) == [None, None]
+    assert all(replies < 32 for replies in runs.usable_replies)
+    assert list(runs.rounds_lost > 0) == [False, voids]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +143,7 @@ def test_the_people_of_a_table_are_the_plans_population(cli, tmp_path):
             "one of non-private, silo-dp-sgd",
         ),
         ({"unit": "record", "silos": 3, "cohort": 5000}, "the silos hold 4,000 people"),
+        ({"unit": "record", "silos": 3, "colluders": 3}, "colluders must"),
         ({"unit": "record", "app": "a:b"}, "needs population"),
         ({"strategy": "silo-dp-sgd"}, "one of non-private, flower-dp"),
     ],

@@ -74,7 +74,7 @@ def test_tuning_at_a_smaller_epsilon_starts_from_what_the_larger_one_found(small
         trials.append((row.target_epsilon, settings.server_learning_rate))
         return {"metrics": {"loss": settings.server_learning_rate}}
 
-    settings = Study(**small | {"strategy": "blt"}, epsilon=[1, 8], tune=2)
+    settings = Study(**small | {"strategy": "blt"}, epsilon=[1, 8], tune=2, clipping_norm=0.1)
     rows = study.make_contenders(settings, World(40))
     chosen = tuning.tune(rows, smaller_is_better, Metric("loss", minimize=True), 2, True)
     assert trials == [(8, 1), (8, 0.5), (1, 0.5), (1, 0.25)]
@@ -87,7 +87,7 @@ def test_a_failed_run_loses_to_any_score(small, minimize):
         failed = settings.server_learning_rate >= 1
         return {"metrics": {} if failed else {"score": 5.0 if minimize else -5.0}}
 
-    settings = Study(**small | {"strategy": "blt"}, tune=3)
+    settings = Study(**small | {"strategy": "blt"}, tune=3, clipping_norm=0.1)
     rows = study.make_contenders(settings, World(40))
     (chosen,) = tuning.tune(rows, fails_unless_small, Metric("score", minimize), 3, True).values()
     assert chosen.server_learning_rate == 0.5

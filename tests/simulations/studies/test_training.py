@@ -7,7 +7,7 @@ import pytest
 from fl_dpftrl import make_plan
 from fl_dpftrl.simulations.learners.built_in.weights import weights_of
 from fl_dpftrl.simulations.network.world import World
-from fl_dpftrl.simulations.studies.contenders import BASELINES, PLANNED, make_contenders
+from fl_dpftrl.simulations.studies.contenders import NAMED, PLANNED, make_contenders
 from fl_dpftrl.simulations.studies.hyperparameters import Hyperparameters
 from fl_dpftrl.simulations.studies.settings import Study
 from fl_dpftrl.simulations.studies.training import Trainer, world_of
@@ -28,7 +28,7 @@ def run(name, *, seed=0, settings=None, cohorts=None, **options):
     return Trainer(study, LEARNER, train).run(row, settings or row.start, seed)
 
 
-@pytest.mark.parametrize("name", [*BASELINES["node"], *PLANNED])
+@pytest.mark.parametrize("name", [*NAMED["node"], *PLANNED])
 def test_every_row_learns_within_its_budget(name):
     record = run(name).record
     assert record["failure"] is None
@@ -71,7 +71,7 @@ def test_the_recorded_plan_is_the_one_that_ran():
 
 def test_a_row_with_an_adaptive_norm_is_not_planned_for_momentum():
     (row,) = make_contenders(Study(strategy="blt", adaptive_clipping=0.01), World(2000))
-    assert row.start.server_momentum == 0.9
+    assert row.start.server_momentum == 0.8
     assert not row.prepare(row.start).plan.arguments["momentum"]
 
 

@@ -95,7 +95,7 @@ def test_tuning_follows_the_metric_on_the_validation_function(metric):
         moved = float(np.linalg.norm(arrays["w"].numpy()))
         return MetricRecord({"loss": moved, "closeness": -moved})
 
-    settings = {"metric": metric, "strategy": "blt", "tune": 4, **SMALL}
+    settings = {"metric": metric, "strategy": "blt", "tune": 4, "clipping_norm": 0.1, **SMALL}
     honest = run_study(app=descending(validation_fn=start_is_best), **settings)
     peeking = run_study(app=descending(), **settings)
     assert honest.server_learning_rate[0] == 0.125

@@ -204,24 +204,53 @@ def test_an_app_that_is_private_already_gives_its_plan_and_spends_nothing(folder
     assert (runs.target_epsilon[1], runs.delta[1], runs.usable_replies[1]) == (3, 1e-4, 36)
 
 
-QUESTION = """
-plan = make_plan(rounds=3, population=90, cohort=9, epsilon=3, delta=1e-4, unit="record",
-                 statistics=0.2)
-strategy = ours.SiloDPFTRL(plan, clipping_norm=1, min_available_nodes=10, state_dir="state")
-strategy.describe(grid, {"age": (18, 100)})
-"""
-
-
-@pytest.mark.parametrize(
-    "main",
-    [PRIVATE + WRAPPER + "wrapper.start(grid, FIRST, 3, 9, HALF)", QUESTION],
-    ids=["hidden", "question"],
-)
-def test_a_private_run_that_a_study_cannot_replace_is_refused_unspent(folder, main):
-    app = folder(main)
+def test_a_private_run_that_a_study_cannot_replace_is_refused_unspent(folder):
+    app = folder(PRIVATE + WRAPPER + "wrapper.start(grid, FIRST, 3, 9, HALF)")
     with pytest.raises(ValueError, match="must not spend that run's budget"):
         run_study(app=".")
     assert not (app / "state").exists()
+
+
+QUESTIONS = {
+    "main": """
+    plan = make_plan(rounds=6, population=1500, cohort=400, epsilon=8, delta=1e-4, unit="record",
+                     statistics=0.2, holdout=0.2)
+    strategy = ours.SiloDPFTRL(plan, min_available_nodes=3, state_dir="state")
+    facts = strategy.describe(grid, {"age": (18, 100)})
+    result = strategy.start(grid, ArrayRecord([np.zeros(facts.feature_count)]))
+    print(strategy.score(grid, result.arrays, task="binary"))
+    """,
+    "client": """
+    app = ClientApp()
+    @app.query()
+    @app.train()
+    @app.evaluate()
+    def handle(message, context):
+        ids = 500 * context.node_config["partition-id"] + np.arange(500)
+        table, old = {"age": 20.0 + ids % 60}, ids % 60 >= 30
+        own = {"ids": ids, "folder": context.node_config["dpftrl-folder"]}
+        own["seed"] = context.node_config["study-seed"]
+        if message.metadata.message_type == "query":
+            return silos.answer(message, table=table, **own)
+        x = silos.statistics(message).encode(table)
+        risk = lambda arrays, rows: 1 / (1 + np.exp(-x[rows] @ arrays["0"]))
+        gradients = lambda arrays, rows: {"0": x[rows] * (risk(arrays, rows) - old[rows])[:, None]}
+        predictions = lambda arrays, rows: (risk(arrays, rows), old[rows])
+        return silos.answer(message, gradients=gradients, predictions=predictions, **own)
+    """,
+}
+
+
+def test_an_app_that_describes_and_scores_is_studied_and_spends_nothing(folder):
+    app = folder(**QUESTIONS)
+    with pytest.raises(ValueError, match="--score binary"):
+        run_study(app=".")
+    runs = run_study(app=".", score="binary", strategy=["non-private", "consortium", "auto"])
+    assert not (app / "state").exists()
+    assert all(metrics["accuracy"] > 0.9 for metrics in runs.metrics)
+    assert runs.attrs["baseline"]["metrics"]["accuracy"] < 0.6
+    assert {"statistics": 0.2, "holdout": 0.2}.items() <= runs.plan[1].items()
+    assert "--score binary" in runs.attrs["command"]
 
 
 def test_flowers_own_dp_is_taken_off_the_first_row(folder):
@@ -260,10 +289,10 @@ def test_an_app_of_silos_brings_its_unit_and_sizes(folder):
             return silos.answer(message, ids=ids, gradients=gradients)
         """,
     )
-    runs = run_study(app=".")
-    assert list(runs.strategy) == ["non-private", "silo-dp-sgd", "auto"]
+    runs = run_study(app=".", clipping_norm=1)
+    assert list(runs.strategy) == ["non-private", "silo-dp-sgd", "consortium", "auto"]
     assert (runs.plan[2]["population"], runs.plan[2]["cohort"]) == (300, 100)
-    assert (list(runs.usable_replies), runs.useless.any()) == ([15] * 3, False)
+    assert (list(runs.usable_replies), runs.useless.any()) == ([15] * 4, False)
     assert list(run_study(app=".", silos=2, strategy="auto").usable_replies) == [10]
 
 
