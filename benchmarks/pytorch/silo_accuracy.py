@@ -32,7 +32,7 @@ from fl_dpftrl.simulations.network.grid import LocalGrid
 from fl_dpftrl.simulations.studies.settings import Study
 
 DIGITS, EPOCHS, STEPS, DELTA = 4000, 5, 100, 1e-5
-FEW_SEEDS, MANY_SEEDS = 3, 24
+FEW_SEEDS, SOME_SEEDS, MANY_SEEDS = 3, 8, 20
 LOSS = nn.CrossEntropyLoss()
 
 
@@ -154,14 +154,12 @@ def run() -> Iterator[Row]:
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     ours("auto", 3, 1, 2, 5)  # The first study also loads TensorFlow.
-    few = dict.fromkeys(("auto", "consortium", "silo-dp-sgd"), FEW_SEEDS)
+    few = dict.fromkeys(("auto", "consortium"), FEW_SEEDS)
     yield against_auto("all present", MANY_SEEDS, 0.5)
-    yield against_auto("each away for a tenth of the rounds", MANY_SEEDS, 1, online_share=0.9)
+    yield against_auto("each away for a tenth of the rounds", SOME_SEEDS, 1, online_share=0.9)
     yield against_auto("each silent in a tenth of the rounds", FEW_SEEDS, 1, dropout=0.1)
-    yield against_auto("each silent in a hundredth of the rounds", FEW_SEEDS, 1, dropout=0.01)
+    many = dict.fromkeys(few, MANY_SEEDS) | {"silo-dp-sgd": FEW_SEEDS}
+    yield from against_opacus(10, 2, STEPS, many)
     yield from against_opacus(3, 2, STEPS, few)
-    yield from against_opacus(10, 2, STEPS, few | {"auto": MANY_SEEDS, "consortium": MANY_SEEDS})
-    yield from against_opacus(10, 8, STEPS, few)
-    yield from against_opacus(10, 2, 20, few)
     yield from against_opacus(10, 2, 5, few)
     yield from against_opacus(50, 2, STEPS, few)

@@ -96,7 +96,7 @@ def _probe(
     if ratio < 1 - _SURE / math.sqrt(2 * len(noise)):
         return Probe(name, "fail", f"Its answers have {ratio:.0%} of the planned noise.")
 
-    furthest, roughest = 0.0, 0.0
+    furthest, roughest = (0.0, 0.0), 0.0
     for call, questions in asked:
         for words, rows in _PEOPLE.items():
             answers, people = _answers(subject, call, questions, np.tile(rows, (copies, 1, 1)))
@@ -105,10 +105,11 @@ def _probe(
                 if not move <= 1 + _SURE * error:
                     finding = f"A person {words} moves {call.name} {move:.2g} times as far as"
                     return Probe(name, "fail", f"{finding} planned.")
-                furthest, roughest = max(furthest, move), max(roughest, error)
+                furthest, roughest = max(furthest, (move, error)), max(roughest, error)
     if roughest > _ROUGHEST:
         return Probe(name, "inconclusive", "The answers are too faint beside their noise.")
-    finding = f"One person moves an answer at most {furthest:.2f} times as far as planned"
+    move, error = furthest
+    finding = f"One person moves an answer up to {move:.2f} ± {2 * error:.2f} times the bound"
     return Probe(name, "pass", f"{finding}, and it has the planned noise.")
 
 

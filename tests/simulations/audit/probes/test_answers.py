@@ -42,7 +42,7 @@ def test_our_answers_pass_and_the_extreme_people_reach_the_bound(subject):
         ("describe", "pass"),
         ("score", "pass"),
     ]
-    assert all(float(probe.finding.split("at most ")[1][:4]) > 0.95 for probe in probes)
+    assert all(float(probe.finding.split("up to ")[1][:4]) > 0.95 for probe in probes)
 
 
 @pytest.mark.slow
