@@ -9,7 +9,11 @@ Opacus's README, under our noise.
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from statistics import mean
+
+import numpy as np
 
 from benchmarks.harness import Row
 from benchmarks.settings.runs import trained
@@ -25,6 +29,7 @@ TARGETS: dict[Kind, tuple[float, float]] = {
     "nodes": (3, 6),
 }
 RISK_ERROR = 0.15
+SCALES, COST_OF_A_SCALE = (0.01, 100), 1.0
 
 Figures = dict[str, float]
 """One number for each way to set a run."""
@@ -55,6 +60,11 @@ def compare(entries: Mapping[str, Entry]) -> Iterator[Row]:
                     for way, runs in models.items()
                 }
                 yield _judged(f"{work}: error of the mean risk", errors, ".0%", RISK_ERROR)
+            for scale in SCALES if entry.kind == "silos, linear" else ():
+                scaled = replace(task, rows=task.rows.mapped(partial(np.multiply, scale)))
+                own = mean(scaled.score(trained(scaled, plan, seed)) for seed in SEEDS)
+                cost = {"ours": points["ours"] - own}
+                yield _judged(f"{work}: loss with features × {scale}", cost, ".1f", COST_OF_A_SCALE)
     for kind, cases in scores.items():
         ways = [way for way in cases[0] if way != "tuned"]
         lost = {way: [case["tuned"] - case[way] for case in cases] for way in ways}

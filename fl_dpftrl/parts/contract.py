@@ -20,6 +20,8 @@ class Units:
     """In a round, a row is a unit with a usable update. This is its length, in clipping norms."""
     metrics: Sequence[Mapping[str, object]] = ()
     """What each node reported."""
+    balances: Doubles = field(default_factory=lambda: np.zeros(0))
+    """In a silo's round, the norm of a person's other gradients over that of the bias's."""
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """The cells of a silo's table, as they are."""
     predicted: Sequence[Doubles] = ()

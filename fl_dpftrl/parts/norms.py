@@ -17,6 +17,7 @@ from fl_dpftrl.parts.vote import was_clipped
 
 CENTRES = np.arange(-20.0, 21.0)
 """Natural logarithms of norms, from 2e-9 to 5e8."""
+MOST_DOUBLINGS = 20
 _AT_A_TIME = 1 << 12
 _NOTHING = 1e-60  # A silo rounds a norm of zero up, by far less than this.
 
@@ -61,9 +62,33 @@ class Lengths(_Measure):
 
     def total(self, units: Units) -> Doubles:
         with np.errstate(over="ignore"):
-            norms = units.norms[units.norms > _NOTHING] * self.unit
-        starts = range(0, len(norms), _AT_A_TIME)
-        return sum((bells(norms[at : at + _AT_A_TIME]).sum(0) for at in starts), 0 * CENTRES)
+            return _histogram(units.norms[units.norms > _NOTHING] * self.unit)
+
+
+@dataclass(frozen=True)
+class Balance(_Measure):
+    """A smooth histogram of how much longer the other gradients are than that of array `bias`.
+
+    A silo multiplies the bias's gradient by 2 to the power `doublings` before it clips. A power of
+    two rounds nothing, and in this range no square's underflow comes near the least clipping norm.
+    """
+
+    bias: str
+    doublings: int
+    size: ClassVar[int] = len(CENTRES)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.bias, str):
+            raise ValueError(f"bias must be a string, and is {self.bias!r:.80}.")
+        checks.whole("doublings", self.doublings, at_least=-MOST_DOUBLINGS, at_most=MOST_DOUBLINGS)
+
+    def total(self, units: Units) -> Doubles:
+        return _histogram(units.balances[~np.isnan(units.balances)])
+
+
+def _histogram(norms: Doubles) -> Doubles:
+    starts = range(0, len(norms), _AT_A_TIME)
+    return sum((bells(norms[at : at + _AT_A_TIME]).sum(0) for at in starts), 0 * CENTRES)
 
 
 def bells(norms: Doubles) -> Doubles:

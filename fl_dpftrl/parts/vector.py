@@ -19,13 +19,16 @@ from fl_dpftrl.parts.contract import Part, Reading, RoundPart, Units
 from fl_dpftrl.parts.counts import Categories, Histogram
 from fl_dpftrl.parts.metric import Metric
 from fl_dpftrl.parts.moments import Moments
-from fl_dpftrl.parts.norms import Clipped, Contributors, Lengths
+from fl_dpftrl.parts.norms import Balance, Clipped, Contributors, Lengths
 from fl_dpftrl.parts.vote import Vote
 
 P = TypeVar("P", bound=Part, covariant=True)
 KINDS: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (Categories, Histogram, Metric, Moments, Vote, Contributors, Clipped, Lengths)
+    for kind in (
+        *(Categories, Histogram, Metric, Moments, Vote),
+        *(Contributors, Clipped, Lengths, Balance),
+    )
 }
 # More than the widest `describe` asks for. A hundred bytes of JSON can name 5,000 values.
 _MOST_PARTS, _MOST_VALUES = 10_000, 2**22

@@ -15,6 +15,7 @@ from fl_dpftrl.aggregation.randomness import derive, new_key
 from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.parts.cells import column_of
 from fl_dpftrl.parts.contract import Part, Units
+from fl_dpftrl.parts.norms import Balance
 from fl_dpftrl.parts.source import MOST_MODELS
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.silos import choosing, findings, protocol
@@ -143,7 +144,8 @@ class Records:
     def _gradients(self, task: Task, table: choosing.Table, key: bytes) -> Doubles:
         assert self.gradients is not None
         request, arrays = task.request, task.models[0]
-        total = GradientSum(request, arrays)
+        balance = next((part for part in task.vector.parts if isinstance(part, Balance)), None)
+        total = GradientSum(request, arrays, balance)
         with source_of(
             self.gradients, arrays, request, len(self.ids), derive(key, "model")
         ) as source:
@@ -155,7 +157,7 @@ class Records:
         findings.log_failures(table, total)
         if not task.vector.parts:
             return total.flat()
-        return np.concatenate([total.flat(), task.vector.sum_of(Units.of_updates(total.norms))])
+        return np.concatenate([total.flat(), task.vector.sum_of(total.units)])
 
     def _cells(self, task: Task, table: choosing.Table) -> Iterator[Units]:
         """Everyone, with all of their rows."""

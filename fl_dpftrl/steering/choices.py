@@ -6,13 +6,15 @@ docs/explanation/settings.md gives the reasons, and the tasks that the constants
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from fl_dpftrl.mechanisms.contract import Doubles
-from fl_dpftrl.parts.norms import CENTRES, Clipped, Lengths, bells
+from fl_dpftrl.parts.contract import RoundPart
+from fl_dpftrl.parts.norms import CENTRES, MOST_DOUBLINGS, Balance, Clipped, Lengths, bells
 from fl_dpftrl.plans.plan import Plan
 
 MEASURING_NORM = 1e9
@@ -22,7 +24,7 @@ IDLE_SHARE = 1e-4
 
 # In pairs, the second is for a model with few outputs.
 _QUIET_RATIOS, _NORMS, _QUIET_NORM = (0.002, 0.02), (0.03, 0.7), 2.5
-_CERTAIN = 5.5
+_CERTAIN, _BALANCE = 5.5, 3.0
 _VOTE_SHARE, _CLIPPED = 0.05, 0.005
 _LINEAR, _DEEPER, _NODES, _NOISE_FLOOR = 1.0, 0.26, 0.15, 0.01
 _GOAL, _GOAL_FLOOR, _SWINGS = 0.35, 0.05, 0.4
@@ -41,6 +43,13 @@ def can_measure(plan: Plan, cohort: int, excess: float) -> bool:
     return bool((rounds * cohort > _CERTAIN * noise).any())
 
 
+def bias_of(shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+    """The key of the bias, if these look like a linear model's weights and bias."""
+    keys = sorted(shapes, key=lambda key: (len(shapes[key]), shapes[key]))
+    linear = len(keys) == 2 and len(shapes[keys[0]]) < 2 and len({*shapes.values()}) == 2
+    return keys[0] if linear else None
+
+
 @dataclass(frozen=True)
 class Facts:
     """What is public. `noise` is the plan's rmse over the cohort."""
@@ -49,6 +58,8 @@ class Facts:
     of_nodes: bool
     rounds: int
     noise: float
+    bias: str | None = None
+    """The key of a linear model's bias, where silos can scale its gradient."""
 
     @property
     def size(self) -> int:
@@ -80,6 +91,9 @@ class Choices:
     """What the run has found so far. Sums are of noised values over the cohort."""
 
     histogram: list[float] = field(default_factory=lambda: [0.0] * len(CENTRES))
+    balances: list[float] = field(default_factory=lambda: [0.0] * len(CENTRES))
+    doublings: int = 0
+    """The bias is trained in units of 2 to this power, so that it keeps up with the weights."""
     typical: float = 0.0
     """The typical norm of an update, or 0 while it is being measured."""
     first_norm: float = MEASURING_NORM
@@ -90,24 +104,27 @@ class Choices:
     """How far the weights move for each clipping norm that the mean updates add up to."""
     averaged: int = 0
 
-    def parts(self, facts: Facts, clipping_norm: float, room: float) -> tuple[Lengths, Clipped]:
+    def parts(self, facts: Facts, clipping_norm: float, room: float) -> list[RoundPart]:
         """`room` is the share that the run's other parts leave."""
-        if not self.typical:
-            return Lengths(room - 2 * IDLE_SHARE, clipping_norm), Clipped(IDLE_SHARE)
-        return Lengths(IDLE_SHARE, clipping_norm), Clipped(
-            _VOTE_SHARE if facts.quiet else IDLE_SHARE
-        )
+        share = IDLE_SHARE if self.typical else (room - 2 * IDLE_SHARE) / (1 + bool(facts.bias))
+        vote = _VOTE_SHARE if self.typical and facts.quiet else IDLE_SHARE
+        parts: list[RoundPart] = [Lengths(share, clipping_norm), Clipped(vote)]
+        return [*parts, Balance(share, facts.bias, self.doublings)] if facts.bias else parts
 
-    def measured(self, facts: Facts, histogram: Doubles, noise: float) -> Self:
-        """`noise` is the deviation in the histograms' sum. It must not explain the peak."""
-        total = np.add(self.histogram, histogram)
-        candidates = np.exp(np.linspace(CENTRES[0], CENTRES[-1], 401))
-        fits = bells(candidates) @ total
-        if not fits.max() > _CERTAIN * noise:
-            return replace(self, histogram=total.tolist())
-        typical = float(candidates[fits.argmax()])
+    def measured(self, facts: Facts, found: Mapping[type, Doubles], noise: float) -> Self:
+        """`noise` is the deviation in a histogram's sum. It must not explain the peak."""
+        lengths = np.add(self.histogram, found[Lengths])
+        balances = np.add(self.balances, found.get(Balance, 0))
+        typical, balance = _peak(lengths, noise), _peak(balances, noise) if facts.bias else _BALANCE
+        if not (typical and balance):
+            return replace(self, histogram=lengths.tolist(), balances=balances.tolist())
+        doublings = round(math.log2(balance / _BALANCE))
+        if abs(doublings) > MOST_DOUBLINGS:  # The bias or the weights have no gradient.
+            doublings = 0
+        typical *= math.hypot(balance, 2.0**doublings) / math.hypot(balance, 1)
         norm = typical * (_QUIET_NORM if facts.quiet else _NORMS[facts.few_outputs])
-        return replace(self, histogram=[], typical=typical, first_norm=norm)
+        known = replace(self, histogram=[], balances=[], doublings=doublings)
+        return replace(known, typical=typical, first_norm=norm)
 
     def for_a_rate(self, facts: Facts, rate: float, momentum: float) -> Self:
         """With a rate of the user's, the norm sets the step."""
@@ -151,3 +168,9 @@ class Choices:
         # With less momentum than our own, a step of the same size is less stable.
         caution = min(1.0, (1 - momentum_for(facts.rounds)) / (1 - momentum))
         return float(self.first_step(facts) * caution * correction)
+
+
+def _peak(histogram: Doubles, noise: float) -> float | None:
+    candidates = np.exp(np.linspace(CENTRES[0], CENTRES[-1], 401))
+    fits = bells(candidates) @ histogram
+    return float(candidates[fits.argmax()]) if fits.max() > _CERTAIN * noise else None

@@ -19,7 +19,7 @@ from fl_dpftrl.plans import plan_file
 from fl_dpftrl.plans.plan import Plan
 from fl_dpftrl.rules.turns import Holdout
 from fl_dpftrl.silos.protocol import STATISTICS
-from fl_dpftrl.steering.choices import MEASURING_NORM, Choices, Facts
+from fl_dpftrl.steering.choices import MEASURING_NORM, Choices, Facts, bias_of
 from fl_dpftrl.steering.variances import Variances
 from fl_dpftrl.steering.watch import LATE_SHARE, Watch
 from fl_dpftrl.strategies.model.layout import Layout, describe
@@ -152,7 +152,9 @@ class TrainingState:
     def facts(self) -> Facts:
         plan, shapes = self.plan, tuple(slot.shape for slot in self.layout.slots)
         noise = plan.rmse * math.sqrt(self.notes["excess"]) / self.cohort
-        return Facts(shapes, plan.unit == "node", plan.rounds, noise)
+        scalable = plan.unit == "record" and self.arguments["chooses the step"]
+        bias = bias_of({slot.key: slot.shape for slot in self.layout.slots}) if scalable else None
+        return Facts(shapes, plan.unit == "node", plan.rounds, noise, bias)
 
     @cached_property
     def variances(self) -> Variances:

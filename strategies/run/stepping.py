@@ -78,7 +78,7 @@ class _Chosen:
             new = self._move(new, reading, in_sum, in_rounds)
             new = self._average(new, number)
         elif Lengths in reading.measured:
-            new = new.measured(facts, reading.measured[Lengths], math.sqrt(in_sum))
+            new = new.measured(facts, reading.measured, math.sqrt(in_sum))
             if new.typical and self._settings.rate_is_given and optimizer.name == "sgd":
                 rate = float(np.mean(optimizer.learning_rates))
                 new = new.for_a_rate(facts, rate, optimizer.momentum) if rate else new
@@ -95,9 +95,13 @@ class _Chosen:
             )
             own, smooth = state.layout.statistics, state.moments[2]
             averaged = state.weights[own] + unit * (total[own] - smooth[own])
-            state.weights -= new.step * smooth
+            move = -new.step * smooth
             smooth += (1 - optimizer.momentum) * (total - smooth)
-            state.weights += step * smooth
+            move += step * smooth
+            for slot in state.layout.slots:
+                if slot.key == state.facts.bias:
+                    move[slot.span] *= 2.0**new.doublings
+            state.weights += move
             state.weights[own], smooth[own] = averaged, total[own]
             reading.metrics[RATE_METRIC] = step * (1 - optimizer.momentum) / unit
             return replace(new, step=step)

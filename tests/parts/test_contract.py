@@ -1,7 +1,7 @@
 """What holds for every kind of part."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from decimal import Decimal
 
 import numpy as np
@@ -12,16 +12,17 @@ from fl_dpftrl.parts.contract import Units
 from fl_dpftrl.parts.counts import Categories, Histogram
 from fl_dpftrl.parts.metric import Metric
 from fl_dpftrl.parts.moments import Moments
-from fl_dpftrl.parts.norms import Clipped, Contributors, Lengths
+from fl_dpftrl.parts.norms import Balance, Clipped, Contributors, Lengths
 from fl_dpftrl.parts.source import Source
 from fl_dpftrl.parts.vector import KINDS, Vector
 from fl_dpftrl.parts.vote import Vote
 
 PARTS = [Metric("loss", -2.0, 5.0, 0.1), Vote(0.3, 0.05, 0.5, 0.1), Clipped(0.05)]
 PARTS += [Contributors(0.1, True), Contributors(0.1, False), Lengths(0.2, 1.0), Lengths(0.2, 1e300)]
+PARTS += [Balance(0.1, "b", 3)]
 NORMS = [0.0, 1e-300, 1e-9, 0.5, 0.999, 1.0, 7.0, 1e300, np.inf]
 METRICS = [{"loss": x, "norm_bit": 1} for x in (-1e308, 0, 10**400, np.nan, np.inf, "a", [1], 3)]
-UNITS = Units.of_updates(NORMS, [*METRICS, {}])
+UNITS = replace(Units.of_updates(NORMS, [*METRICS, {}]), balances=np.array([np.nan, *NORMS[1:]]))
 each_part = pytest.mark.parametrize("part", PARTS, ids=lambda part: type(part).__name__)
 
 
@@ -72,8 +73,9 @@ def table(rows, weights):
 
 
 def rows_of(part):
-    each = zip(NORMS, UNITS.metrics, strict=True)
-    return np.array([part.total(Units.of_updates([norm], [metrics])) for norm, metrics in each])
+    each = zip(NORMS, UNITS.metrics, UNITS.balances[:, None], strict=True)
+    alone = (replace(Units.of_updates([x], [own]), balances=balance) for x, own, balance in each)
+    return np.array([*map(part.total, alone)])
 
 
 def test_every_kind_is_tried():
@@ -142,6 +144,8 @@ def test_a_question_travels_and_nobody_answers_zero(part):
         *((Histogram(SOURCES[2], (0,)), {"outcomes": n}) for n in (0, -1, 1.5, 10**9)),
         *((QUESTIONS[0], {"categories": c}) for c in ([], [1, "1"], [[1]], "FM", [*range(2000)])),
         (QUESTIONS[0], {"column": ["x"]}),
+        *((PARTS[-1], {"doublings": doublings}) for doublings in (21, -21, 0.5)),
+        (PARTS[-1], {"bias": ["b"]}),
         *(
             (QUESTIONS[1], {"source": asdict(SOURCES[2]) | change})
             for change in ({"kind": "x"}, {"name": "x"}, {"model": -1}, {"more": 1})

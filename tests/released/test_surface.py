@@ -15,7 +15,7 @@ from fl_dpftrl.cli.app import app
 from fl_dpftrl.online import ObjectivePerturbation
 from fl_dpftrl.simulations import run_study
 from tests.released.documented import DOCUMENTED, bind_every_shown_call, shown_parameters
-from tests.strategies.federation import Nodes, configure, plan_of, strategy_of, zeros
+from tests.strategies.federation import Nodes, configure, learn, plan_of, strategy_of, zeros
 
 
 def slow_if(names, *words):
@@ -57,7 +57,7 @@ def test_every_attribute_stays(path, names):
 
 def test_the_attributes_that_only_a_value_has_stay():
     strategy = strategy_of()
-    assert strategy.rehearse(Nodes(4), zeros(), timeout=0).ok
+    assert strategy.rehearse(Nodes(4, learn), zeros(), timeout=0).ok
     assert (strategy.privacy_spent().epsilon, strategy.privacy_spent().delta) == (0, 1e-5)
     assert list(ObjectivePerturbation(epsilon=1, delta=1e-5).classes_) == [0, 1]
 

@@ -1,11 +1,14 @@
 """The sum of people's gradients, which no person can move by more than the clipping norm."""
 
 import traceback
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fl_dpftrl.parts.contract import Units
+from fl_dpftrl.parts.norms import Balance
 from fl_dpftrl.silos.choosing import People, Rows
 from fl_dpftrl.silos.computing import slots
 from fl_dpftrl.silos.computing.forms import (
@@ -26,22 +29,27 @@ _LEAST_BOUND = 2**20
 
 
 class Measured(NamedTuple):
-    """Of each person's sum over their rows: its forms, its norm, and the sum of their shares."""
+    """Of each person's sum over their rows: its forms, its norm, and the sum of their shares.
+
+    The norm is that with the bias scaled, and the forms are as they came.
+    """
 
     forms: Forms
     norms: NDArray[np.float64]
     shares: NDArray[np.float64] | None
+    balances: NDArray[np.float64]
 
 
 class GradientSum:
     """Its public attributes depend on records, and are for the silo's own log."""
 
-    def __init__(self, request: Request, arrays: Arrays) -> None:
-        self._request = request
+    def __init__(self, request: Request, arrays: Arrays, balance: Balance | None = None) -> None:
+        self._request, self._bias = request, balance and balance.bias
+        self._bias_scale = 2.0**balance.doublings if balance else 1.0
         self._sizes = {key: arrays[key].size for key in request.keys}
         self._longest = request.clipping_norm / (1 + margin(request.most_units))
         self._total: Any = None
-        self._norms = [np.zeros(0)]
+        self._norms, self._balances = [np.zeros(0)], [np.zeros(0)]
         self.people = self.failed = 0
         self.first_failure: tuple[str, str] | None = None
         """Its kind, which quotes no record, and its traceback."""
@@ -54,7 +62,7 @@ class GradientSum:
 
         # Norms are taken at the call's own shape too, since their rounding scales the gradient.
         def measure(call: slots.Call) -> tuple[Measured, slots.Mask]:
-            measured = _measure(source.forms(call), len(call.rows) // each)
+            measured = self._measure(source.forms(call), len(call.rows) // each)
             return measured, np.isfinite(measured.norms)
 
         calls = slots.together(people, source.width(self._request), measure, self._retry)
@@ -71,6 +79,10 @@ class GradientSum:
         """Of each mean gradient that was added, before clipping, over the norm that it may have."""
         return np.concatenate(self._norms) / self._request.clipping_norm
 
+    @property
+    def units(self) -> Units:
+        return replace(Units.of_updates(self.norms), balances=np.concatenate(self._balances))
+
     def is_below(self, least: float) -> bool:
         """Whether every gradient is shorter than `least`, and than that share of the norm."""
         return bool((self.norms * max(1, self._request.clipping_norm) < least).all())
@@ -83,12 +95,12 @@ class GradientSum:
         try:
             for call, forms in slots.apart(person, source.chunk_rows, source.forms, self._retry):
                 if len(call.rows) == person.rows.size:
-                    unbuilt = _measure(dict(forms), 1)
+                    unbuilt = self._measure(dict(forms), 1)
                     if np.isfinite(unbuilt.norms[0]):
                         return unbuilt
                 for key in list(forms):
                     sums[key] = sums.get(key, 0) + forms.pop(key).summed()
-            built = _measure({key: Dense(x[None]) for key, x in sums.items()}, 1)
+            built = self._measure({key: Dense(x[None]) for key, x in sums.items()}, 1)
         except Exception as error:
             ours = isinstance(error, WrongSetupError)
             kind = str(error) if ours else f"gradients raised {type(error).__name__}"
@@ -108,6 +120,7 @@ class GradientSum:
         if measured.shares is not None:  # Whatever an adapter says, nobody gets more than the norm.
             shares = np.nan_to_num(measured.shares[places] / each).clip(0, 1)
         self._norms.append(np.where(shares > 0, norms / each / shares, 0))
+        self._balances.append(measured.balances[places])
         longest = np.where(norms > 0, shares * self._longest / norms, np.inf)
         like = next(x for form in forms.values() for x in vars(form).values())
         xp = library(like)
@@ -116,8 +129,19 @@ class GradientSum:
         weights = xp.asarray(np.minimum(1 / each, longest), device=like.device)
         start = 0
         for key, size in self._sizes.items():
-            forms[key].add_to(self._total[start : start + size], weights)
+            own = weights * self._bias_scale if key == self._bias else weights
+            forms[key].add_to(self._total[start : start + size], own)
             start += size
+
+    def _measure(self, forms: Forms, people: int) -> Measured:
+        # Each form is dropped as soon as it has been widened.
+        pooled = {key: forms.pop(key).pooled(people) for key in list(forms)}
+        shares = on_host(pooled.pop(SHARE).dense())[:, 0] if SHARE in pooled else None
+        squares = {key: form.squares() for key, form in pooled.items()}
+        bias = on_host(squares.pop(self._bias)) if self._bias in squares else 0.0
+        others = on_host(sum(squares.values())) if squares else np.zeros(people)
+        norms = np.sqrt(others + bias * self._bias_scale**2)
+        return Measured(pooled, norms, shares, np.sqrt(others / bias))
 
     def _retry(self, error: Exception) -> None:
         is_a_branch = isinstance(error, slots.RowsDisagreeError) and not error.args
@@ -139,10 +163,3 @@ def margin(most_units: int) -> float:
     """
     n = max(most_units, _LEAST_BOUND)
     return 1.01 * (n * n + 4 * n * TERMS * CANCELLATION) * 2.0**-53 + 2.0**-15
-
-
-def _measure(forms: Forms, people: int) -> Measured:
-    # Each form is dropped as soon as it has been widened.
-    pooled = {key: forms.pop(key).pooled(people) for key in list(forms)}
-    shares = on_host(pooled.pop(SHARE).dense())[:, 0] if SHARE in pooled else None
-    return Measured(pooled, np.sqrt(on_host(sum(x.squares() for x in pooled.values()))), shares)

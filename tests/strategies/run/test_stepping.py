@@ -1,5 +1,6 @@
 """A run that is given no norm finds its settings, inside the plan's ε."""
 
+import json
 import logging
 
 import numpy as np
@@ -8,8 +9,11 @@ from scipy.special import expit
 
 from fl_dpftrl import make_plan
 from fl_dpftrl.parts.contract import Units
+from fl_dpftrl.parts.norms import Balance
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.silos import answer
+from fl_dpftrl.silos.protocol import Request
+from fl_dpftrl.silos.records import Records, Task
 from fl_dpftrl.strategies import DPFTRL, SiloDPFTRL
 from fl_dpftrl.strategies.run.stepping import stepper_of
 from tests.consortium.members import Members
@@ -25,6 +29,7 @@ from tests.strategies.federation import (
     reply,
     strategy_of,
     train,
+    values,
     zeros,
 )
 
@@ -40,17 +45,19 @@ class Table:
 
     def __init__(self, scale=1.0):
         rng = np.random.default_rng(0)
-        x = np.hstack([rng.normal(size=(6000, 5)), np.ones((6000, 1))])
-        self.truth = expit(x @ [1.0, -0.7, 0.5, 0, 0, -3.4])
+        x = rng.normal(size=(6000, 5))
+        self.truth = expit(x @ [1.0, -0.7, 0.5, 0, 0] - 3.4)
         self.x, self.y = scale * x, rng.random(6000) < self.truth
 
     def gradients(self, arrays, rows):
-        return {"w": (expit(self.x[rows] @ arrays["w"]) - self.y[rows])[:, None] * self.x[rows]}
+        errors = expit(self.x[rows] @ arrays["w"] + arrays["b"]) - self.y[rows]
+        return {"w": errors[:, None] * self.x[rows], "b": errors[:, None]}
 
     def risks(self, **options):
         grid = Nodes(1, lambda m: answer(m, ids=np.arange(6000), gradients=self.gradients, seed=1))
         strategy = SiloDPFTRL(RECORDS, min_available_nodes=1, seed=0, **options)
-        return expit(self.x @ flat(train(strategy, grid, zeros(6)).arrays))
+        model = values(train(strategy, grid, record(w=np.zeros(5), b=np.zeros(1))).arrays)
+        return expit(self.x @ model["w"] + model["b"])
 
 
 def toward_one(message, rate=0.01):
@@ -64,6 +71,20 @@ def test_a_rare_outcome_gets_the_right_risks_at_any_scale(scale):
     risks = table.risks()
     assert risks.mean() == pytest.approx(table.y.mean(), rel=0.15)
     assert np.corrcoef(risks, table.truth)[0, 1] > 0.97
+
+
+@pytest.mark.parametrize("doublings", [-20, -3, 0, 3, 20])
+@pytest.mark.parametrize("bias", ["b", "w", "absent"])
+def test_a_person_is_clipped_with_the_bias_scaled(bias, doublings):
+    gradient = {"w": np.array([[3.0, 0.0]]), "b": np.array([[4.0]])}
+    vector = json.dumps(Vector((Balance(0.1, bias, doublings),)).as_json())
+    request = Request(1, 1e-7, 1, 1.0, b"", 1.0, 1e-5, 1, ("w", "b"), 1, b"", vector=vector)
+    model = {key: each[0] for key, each in gradient.items()}
+    records = Records(["p"], lambda _, rows: gradient, None, None, None, 1, None)
+    total = records.total(Task(request, Vector.of_json(json.loads(vector)), [model]))[:3]
+    scaled = np.hstack([x * 2.0 ** (doublings * (key == bias)) for key, x in model.items()])
+    assert np.linalg.norm(total) <= 1e-7
+    assert total == pytest.approx(1e-7 * scaled / np.linalg.norm(scaled), rel=1e-3, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +142,8 @@ def test_the_older_api_finds_the_same_settings_under_the_same_noise(secure):
 def test_a_consortium_finds_its_settings(tmp_path):
     members = Members(tmp_path, people=300)
     plan = make_plan(rounds=20, unit="record", population=900, cohort=300, epsilon=4, delta=1e-5)
-    result = train(members.strategy(plan, clipping_norm=None, safeguards=True), members)
+    strategy = members.strategy(plan, clipping_norm=None, safeguards=True)
+    result = train(strategy, members, record(w=np.zeros(3), b=np.zeros(1)))
     assert flat(result.arrays) == pytest.approx(np.ones(4), abs=0.3)
     assert members.spent() == [plan.epsilon] * 3
 
