@@ -1,6 +1,7 @@
 """What a simulated node does with a request: local SGD on its own examples."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ from flwr.app import RecordDict
 
 from fl_dpftrl.simulations.data import Examples, Federation
 from fl_dpftrl.simulations.data.federation import Indices
-from fl_dpftrl.simulations.learners.built_in.weights import Weights, as_record, weights_of
+from fl_dpftrl.simulations.learners.built_in.weights import Shapes, Weights, as_record, weights_of
 from fl_dpftrl.simulations.network.nodes import Node, weighing
 
 if TYPE_CHECKING:
     from fl_dpftrl.simulations.learners.built_in.keras_model import FlatModel
 
+LINEAR = ("linear", "linear-centred", "scattering")
 # A cohort is trained in pieces whose weights and batches hold about this many numbers.
 _NUMBERS_AT_ONCE = 2**23
 # These keep the random streams of one seed apart. The world's are 0 and 1.
@@ -54,9 +56,13 @@ class Clients:
     epochs: int = 1
     batch_size: int = 32
 
-    def shaped(self, weights: Weights) -> Weights:
-        """The model's vector, as these nodes expect it."""
-        return weights
+    @property
+    def shapes(self) -> Shapes:
+        """A linear model travels as one matrix, whose last row is the bias."""
+        if self.model in LINEAR:
+            inputs = math.prod(self.federation.train.features.shape[1:])
+            return [(inputs + 1, len(self.federation.classes) or 1)]
+        return model_for(self.model, self.federation).shapes
 
     def train(self, request: RecordDict, nodes: Sequence[Node]) -> Iterator[RecordDict]:
         weights = weights_of(request.array_records["arrays"])
@@ -70,7 +76,8 @@ class Clients:
                 weights, partitions, nodes[0].seed, config["server-round"], config["learning-rate"]
             )
             for node, own in zip(partitions, trained, strict=True):
-                yield RecordDict({"arrays": as_record(own), "metrics": weighing(int(sizes[node]))})
+                arrays = as_record(own, self.shapes)
+                yield RecordDict({"arrays": arrays, "metrics": weighing(int(sizes[node]))})
 
     def _train_together(
         self, weights: Weights, nodes: Sequence[int], seed: int, server_round: int, rate: float

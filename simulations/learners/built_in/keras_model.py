@@ -30,7 +30,8 @@ class FlatModel:
         self._variables = list(self._network.trainable_variables)
         if not self._variables:
             raise ValueError(f"model {name} has no trainable weights.")
-        self._sizes = [int(np.prod(variable.shape)) for variable in self._variables]
+        self.shapes = [tuple(variable.shape) for variable in self._variables]
+        self._sizes = [int(np.prod(shape)) for shape in self.shapes]
         self.size = sum(self._sizes)
         self._random_states = [
             variable

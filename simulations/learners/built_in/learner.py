@@ -35,7 +35,7 @@ class KerasLearner:
 
     def initial_arrays(self, seed: int) -> ArrayRecord:
         weights = model_for(self._clients.model, self.federation).initial_weights(seed)
-        return as_record(self._clients.shaped(weights))
+        return as_record(weights, self._clients.shapes)
 
     def train_config(self, learning_rate: float | None) -> ConfigRecord:
         return ConfigRecord({} if learning_rate is None else {"learning-rate": learning_rate})

@@ -13,21 +13,14 @@ from scipy.special import softmax
 from fl_dpftrl.silos import answer
 from fl_dpftrl.silos.computing.forms import Outer
 from fl_dpftrl.simulations.data.federation import Indices
-from fl_dpftrl.simulations.learners.built_in.clients import Clients, as_learned, model_for
-from fl_dpftrl.simulations.learners.built_in.weights import Weights
+from fl_dpftrl.simulations.learners.built_in.clients import LINEAR, Clients, as_learned, model_for
+from fl_dpftrl.simulations.learners.built_in.weights import Weights, joined, split
 from fl_dpftrl.simulations.network.nodes import Node, train_message
-
-_LINEAR = ("linear", "linear-centred", "scattering")
 
 
 @dataclass(frozen=True)
 class Silos(Clients):
     """A silo takes no step of its own: it gives the gradients of the rows that `answer` draws."""
-
-    def shaped(self, weights: Weights) -> Weights:
-        """A linear model travels as a matrix, whose last row is the bias."""
-        outputs = len(self.federation.classes) or 1
-        return weights.reshape(-1, outputs) if self.model in _LINEAR else weights
 
     def train(self, request: RecordDict, nodes: Sequence[Node]) -> Iterator[RecordDict]:
         data = self.federation
@@ -46,12 +39,12 @@ class Silos(Clients):
     def _gradients(
         self, first: int, seed: int, arrays: Mapping[str, NDArray[Any]], rows: Indices
     ) -> dict[str, Any]:
-        if self.model in _LINEAR:
-            return {"weights": self._outer_products(arrays["weights"], first + rows)}
+        if self.model in LINEAR:
+            return {"0": self._outer_products(arrays["0"], first + rows)}
         batches = as_learned(self.federation, first + rows[:, None])
         seeds = np.random.default_rng(seed).integers(2**30) + rows
         model = model_for(self.model, self.federation)
-        return {"weights": model.gradients(arrays["weights"], batches, seeds)}
+        return split(model.gradients(joined(arrays.items()), batches, seeds), self.shapes)
 
     def _outer_products(self, weights: Weights, rows: Indices) -> Outer:
         """A row's gradient is its features times its errors, and need never be built."""

@@ -108,7 +108,7 @@ def test_a_linear_models_short_cut_gives_the_gradients_that_keras_does(name, reg
     network, silos = model_for(name, federation), Silos(federation, name)
     weights = np.random.default_rng(0).standard_normal(network.size).astype(np.float32)
     theirs = network.gradients(weights, as_learned(federation, rows[:, None]), rows)
-    ours = silos._outer_products(silos.shaped(weights), rows).dense()
+    ours = silos._outer_products(weights.reshape(silos.shapes[0]), rows).dense()
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert np.abs(theirs).max() > 0.1
 

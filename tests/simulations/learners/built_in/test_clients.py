@@ -5,7 +5,8 @@ from fl_dpftrl.simulations.learners.built_in import clients
 from fl_dpftrl.simulations.learners.built_in.architectures import build
 from fl_dpftrl.simulations.learners.built_in.backend import keras
 from fl_dpftrl.simulations.learners.built_in.clients import model_for
-from tests.simulations.small import CLASSES, blobs, trained
+from fl_dpftrl.steering.choices import Facts
+from tests.simulations.small import CLASSES, blobs, learner_for, trained
 
 USERS = "tests.simulations.user_models"
 UNEVEN = [1, 2, 2, 7, 40]
@@ -98,3 +99,10 @@ def test_the_seed_decides_the_first_weights():
 def test_an_unusable_model_is_refused_with_the_cause(model, cause):
     with pytest.raises(ValueError, match=cause):
         model_for(model, blobs([1]))
+
+
+@pytest.mark.parametrize(("name", "deeper"), [("linear", False), ("mlp", True)])
+def test_a_run_can_tell_the_kind_of_model_from_the_arrays(name, deeper):
+    arrays = learner_for(blobs([6]), name).initial_arrays(0)
+    facts = Facts(tuple(tuple(array.shape) for array in arrays.values()), True, 10, 0.1)
+    assert (facts.deeper, facts.few_outputs) == (deeper, False)

@@ -13,6 +13,7 @@ def both_engines():
     """Save every strategy's final weights on each engine, and what a failing worker raises."""
     from flwr.app import RecordDict
 
+    from fl_dpftrl.simulations.learners.built_in.weights import weights_of
     from fl_dpftrl.simulations.network.engines import running_on
     from fl_dpftrl.simulations.network.nodes import Node
     from fl_dpftrl.simulations.studies.contenders import make_contenders
@@ -36,7 +37,7 @@ def both_engines():
             for seed in (0, 1):
                 outcome = Trainer(study, learner, train).run(row, row.start, seed)
                 assert outcome.record["failure"] is None, outcome.record
-                np.save(f"{engine}-{row.name}-{seed}.npy", outcome.arrays["weights"].numpy())
+                np.save(f"{engine}-{row.name}-{seed}.npy", weights_of(outcome.arrays))
 
     save_weights(learner.train, "local")
     try:
