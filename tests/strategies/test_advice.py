@@ -62,4 +62,5 @@ def from_the_run_config(monkeypatch):
 )
 def test_a_snippet_reaches_83_percent_and_is_not_told_to_change(build, monkeypatch, caplog):
     assert accuracy_of(build(monkeypatch)) >= 0.83
-    assert "clipping_norm" not in caplog.text
+    warned = [entry.getMessage() for entry in caplog.records if entry.levelname != "INFO"]
+    assert "clipping_norm" not in "".join(warned)

@@ -1,4 +1,4 @@
-"""What runs in each hospital. `answer` charges the run, sums over patients, adds noise and masks."""
+"""A hospital's side. `answer` charges the run, sums over patients, adds noise and masks."""
 
 from typing import Any
 
