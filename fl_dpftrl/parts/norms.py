@@ -17,7 +17,7 @@ from fl_dpftrl.parts.vote import was_clipped
 
 CENTRES = np.arange(-20.0, 21.0)
 """Natural logarithms of norms, from 2e-9 to 5e8."""
-MOST_DOUBLINGS = 20
+LARGEST_SCALE = 1e6
 _AT_A_TIME = 1 << 12
 _NOTHING = 1e-60  # A silo rounds a norm of zero up, by far less than this.
 
@@ -69,18 +69,18 @@ class Lengths(_Measure):
 class Balance(_Measure):
     """A smooth histogram of how much longer the other gradients are than that of array `bias`.
 
-    A silo multiplies the bias's gradient by 2 to the power `doublings` before it clips. A power of
-    two rounds nothing, and in this range no square's underflow comes near the least clipping norm.
+    A silo multiplies the bias's gradient by `scale` before it clips. Its margin pays for that
+    rounding, and in this range no square's underflow comes near the least clipping norm.
     """
 
     bias: str
-    doublings: int
+    scale: float
     size: ClassVar[int] = len(CENTRES)
 
     def __post_init__(self) -> None:
         if not isinstance(self.bias, str):
             raise ValueError(f"bias must be a string, and is {self.bias!r:.80}.")
-        checks.whole("doublings", self.doublings, at_least=-MOST_DOUBLINGS, at_most=MOST_DOUBLINGS)
+        checks.real("scale", self.scale, at_least=1 / LARGEST_SCALE, at_most=LARGEST_SCALE)
 
     def total(self, units: Units) -> Doubles:
         return _histogram(units.balances[~np.isnan(units.balances)])

@@ -14,7 +14,7 @@ import numpy as np
 
 from fl_dpftrl.mechanisms.contract import Doubles
 from fl_dpftrl.parts.contract import RoundPart
-from fl_dpftrl.parts.norms import CENTRES, MOST_DOUBLINGS, Balance, Clipped, Lengths, bells
+from fl_dpftrl.parts.norms import CENTRES, LARGEST_SCALE, Balance, Clipped, Lengths, bells
 from fl_dpftrl.plans.plan import Plan
 
 MEASURING_NORM = 1e9
@@ -92,8 +92,8 @@ class Choices:
 
     histogram: list[float] = field(default_factory=lambda: [0.0] * len(CENTRES))
     balances: list[float] = field(default_factory=lambda: [0.0] * len(CENTRES))
-    doublings: int = 0
-    """The bias is trained in units of 2 to this power, so that it keeps up with the weights."""
+    bias_scale: float = 1.0
+    """The bias is trained in units of this size, so that it keeps up with the weights."""
     typical: float = 0.0
     """The typical norm of an update, or 0 while it is being measured."""
     first_norm: float = MEASURING_NORM
@@ -109,7 +109,7 @@ class Choices:
         share = IDLE_SHARE if self.typical else (room - 2 * IDLE_SHARE) / (1 + bool(facts.bias))
         vote = _VOTE_SHARE if self.typical and facts.quiet else IDLE_SHARE
         parts: list[RoundPart] = [Lengths(share, clipping_norm), Clipped(vote)]
-        return [*parts, Balance(share, facts.bias, self.doublings)] if facts.bias else parts
+        return [*parts, Balance(share, facts.bias, self.bias_scale)] if facts.bias else parts
 
     def measured(self, facts: Facts, found: Mapping[type, Doubles], noise: float) -> Self:
         """`noise` is the deviation in a histogram's sum. It must not explain the peak."""
@@ -118,12 +118,12 @@ class Choices:
         typical, balance = _peak(lengths, noise), _peak(balances, noise) if facts.bias else _BALANCE
         if not (typical and balance):
             return replace(self, histogram=lengths.tolist(), balances=balances.tolist())
-        doublings = round(math.log2(balance / _BALANCE))
-        if abs(doublings) > MOST_DOUBLINGS:  # The bias or the weights have no gradient.
-            doublings = 0
-        typical *= math.hypot(balance, 2.0**doublings) / math.hypot(balance, 1)
+        scale = balance / _BALANCE
+        if not 1 / LARGEST_SCALE < scale < LARGEST_SCALE:  # One of the two has no gradient.
+            scale = 1.0
+        typical *= math.hypot(balance, scale) / math.hypot(balance, 1)
         norm = typical * (_QUIET_NORM if facts.quiet else _NORMS[facts.few_outputs])
-        known = replace(self, histogram=[], balances=[], doublings=doublings)
+        known = replace(self, histogram=[], balances=[], bias_scale=scale)
         return replace(known, typical=typical, first_norm=norm)
 
     def for_a_rate(self, facts: Facts, rate: float, momentum: float) -> Self:

@@ -100,7 +100,7 @@ class _Chosen:
             move += step * smooth
             for slot in state.layout.slots:
                 if slot.key == state.facts.bias:
-                    move[slot.span] *= 2.0**new.doublings
+                    move[slot.span] *= new.bias_scale
             state.weights += move
             state.weights[own], smooth[own] = averaged, total[own]
             reading.metrics[RATE_METRIC] = step * (1 - optimizer.momentum) / unit

@@ -144,7 +144,7 @@ def test_a_question_travels_and_nobody_answers_zero(part):
         *((Histogram(SOURCES[2], (0,)), {"outcomes": n}) for n in (0, -1, 1.5, 10**9)),
         *((QUESTIONS[0], {"categories": c}) for c in ([], [1, "1"], [[1]], "FM", [*range(2000)])),
         (QUESTIONS[0], {"column": ["x"]}),
-        *((PARTS[-1], {"doublings": doublings}) for doublings in (21, -21, 0.5)),
+        *((PARTS[-1], {"scale": scale}) for scale in (2e6, 0, -1, np.nan)),
         (PARTS[-1], {"bias": ["b"]}),
         *(
             (QUESTIONS[1], {"source": asdict(SOURCES[2]) | change})

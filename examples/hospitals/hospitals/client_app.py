@@ -1,4 +1,4 @@
-"""What runs in each hospital. `answer` charges the run, sums over patients, adds noise and masks."""
+"""What runs in each hospital. `answer` charges the run, and sends a masked sum with its noise."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The coordinator describes the data, trains and scores. It sees only sums that have their noise."""
+"""The coordinator describes the data, trains and scores. It sees only noisy sums."""
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp

@@ -45,7 +45,7 @@ class GradientSum:
 
     def __init__(self, request: Request, arrays: Arrays, balance: Balance | None = None) -> None:
         self._request, self._bias = request, balance and balance.bias
-        self._bias_scale = 2.0**balance.doublings if balance else 1.0
+        self._bias_scale = balance.scale if balance else 1.0
         self._sizes = {key: arrays[key].size for key in request.keys}
         self._longest = request.clipping_norm / (1 + margin(request.most_units))
         self._total: Any = None

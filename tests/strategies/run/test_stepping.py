@@ -73,16 +73,16 @@ def test_a_rare_outcome_gets_the_right_risks_at_any_scale(scale):
     assert np.corrcoef(risks, table.truth)[0, 1] > 0.97
 
 
-@pytest.mark.parametrize("doublings", [-20, -3, 0, 3, 20])
+@pytest.mark.parametrize("scale", [1e-6, 0.3, 1, 7, 1e6])
 @pytest.mark.parametrize("bias", ["b", "w", "absent"])
-def test_a_person_is_clipped_with_the_bias_scaled(bias, doublings):
+def test_a_person_is_clipped_with_the_bias_scaled(bias, scale):
     gradient = {"w": np.array([[3.0, 0.0]]), "b": np.array([[4.0]])}
-    vector = json.dumps(Vector((Balance(0.1, bias, doublings),)).as_json())
+    vector = json.dumps(Vector((Balance(0.1, bias, scale),)).as_json())
     request = Request(1, 1e-7, 1, 1.0, b"", 1.0, 1e-5, 1, ("w", "b"), 1, b"", vector=vector)
     model = {key: each[0] for key, each in gradient.items()}
     records = Records(["p"], lambda _, rows: gradient, None, None, None, 1, None)
     total = records.total(Task(request, Vector.of_json(json.loads(vector)), [model]))[:3]
-    scaled = np.hstack([x * 2.0 ** (doublings * (key == bias)) for key, x in model.items()])
+    scaled = np.hstack([x * scale ** (key == bias) for key, x in model.items()])
     assert np.linalg.norm(total) <= 1e-7
     assert total == pytest.approx(1e-7 * scaled / np.linalg.norm(scaled), rel=1e-3, abs=0)
 
