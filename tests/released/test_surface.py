@@ -64,7 +64,10 @@ def test_the_attributes_that_only_a_value_has_stay():
 
 @pytest.mark.parametrize(("name", "flags"), DOCUMENTED["flags"].items())
 def test_every_command_keeps_its_flags(name, flags):
-    options = typer.main.get_command(app).commands[name].params
+    command = typer.main.get_command(app)
+    for word in name.split():
+        command = command.commands[word]
+    options = command.params
     assert set(flags.split()) <= {flag for o in options for flag in (*o.opts, *o.secondary_opts)}
 
 
