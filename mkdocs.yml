@@ -45,6 +45,7 @@ nav:
       - how-to/silos.md
       - how-to/statistics.md
       - how-to/recipes.md
+      - how-to/silo-recipes.md
       - how-to/studies.md
       - how-to/apps.md
       - how-to/ray.md
