@@ -178,8 +178,7 @@ def test_the_default_comparison_meets_its_targets(cli):
     assert min(mean["auto"], mean["banded-sampled"]) >= mean["blt"] - 0.01
     assert mean["flower-dp"] < mean["independent"] < mean["tree"] < mean["blt"]
 
-    start = finished.json["runs"][-1]["hyperparameters"]["clipping_norm"] / 100
-    adaptive = cli("simulate", "--adaptive-clipping", start, "--seeds", 3, "--json")
+    adaptive = cli("simulate", "--adaptive-clipping", 0.0005, "--seeds", 3, "--json")
     # An adaptive norm cannot use a plan for momentum. Without one, the best fixed norm gives 84.6%.
     assert accuracies(adaptive)["blt"] >= 0.846 - 0.02
 
