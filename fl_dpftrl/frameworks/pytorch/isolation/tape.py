@@ -49,7 +49,6 @@ class Tape(private.DispatchMode):
         self._memory: dict[StorageWeakRef, tuple[int, tuple[Any, ...]]] = {}
         self._constants: set[StorageWeakRef | None] = set()
         self._last_use: dict[int, int] = {}
-        self._paused = False
         self._inputs = [self._follow(x) for x in inputs]
 
     def end(self, outputs: Sequence[Tensor]) -> None:
@@ -76,8 +75,11 @@ class Tape(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused or _only_views(func):
-            return func(*args, **kwargs)
+        if _claims_to_view(func):
+            # In inference mode, `reshape` and `contiguous` come here whole, and they may copy.
+            out, given = func(*args, **kwargs), set(map(_storage, tensors([args, kwargs])))
+            if all(_storage(x) in given for x in tensors(out)):
+                return out
         written = set(map(_storage, _written(func, args, kwargs)))
         if not any(_storage(x) in self._memory for x in tensors([args, kwargs])):
             if written & self._constants:
@@ -90,11 +92,8 @@ class Tape(private.DispatchMode):
         return self._record(func, args, kwargs, answers=False)
 
     def opaque(self, function: Callable[..., Any], args: Sequence[Tensor]) -> Any:
-        self._paused = True
-        try:
+        with private.without_dispatch_mode():
             return self._record(function, args, {}, answers=True)
-        finally:
-            self._paused = False
 
     def _record(self, function: Any, args: Any, kwargs: dict[str, Any], *, answers: bool) -> Any:
         getters = list(map(self._getter, args)), [(k, self._getter(x)) for k, x in kwargs.items()]
@@ -142,7 +141,7 @@ class Tape(private.DispatchMode):
 def opaque(function: Callable[..., Any], *args: Tensor) -> Any:
     """Call our own `function` on whole tensors, outside `vmap`, and again in each play.
 
-    It may raise, write to `args`, or return a new tensor or a bool. It must get all that differs
+    It may raise, write to `args`, or return new tensors or a bool. It must get all that differs
     between calls through `args`. A play in which the bool differs raises OtherBranchError.
     """
     with private.outside_vmap():
@@ -151,7 +150,7 @@ def opaque(function: Callable[..., Any], *args: Tensor) -> Any:
 
 
 def uncompiled() -> Any:
-    """Record in this context. A model can be compiled only once the compiler is imported."""
+    """Run the original of a compiled model. There is none before the compiler is imported."""
     return torch.compiler.set_stance("force_eager") if private.has_compiler() else nullcontext()
 
 
@@ -174,7 +173,7 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 
 @cache
-def _only_views(func: Any) -> bool:
+def _claims_to_view(func: Any) -> bool:
     return bool(func.is_view or func is private.unsafe_view or torch.Tag.inplace_view in func.tags)
 
 
