@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flwr.app import Message
 
 from fl_dpftrl.questions.statistics import Statistics
@@ -23,6 +24,8 @@ OWN_FOLDER = "FL_DPFTRL_SILO_FOLDER"
 """The variable in which `fl-dpftrl silo run` names its folder to every app that it starts."""
 
 
+# An app may have NumPy raise, and the server would then hear of one person's underflow.
+@np.errstate(all="ignore")
 def answer(
     message: Message,
     *,

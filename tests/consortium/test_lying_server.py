@@ -18,6 +18,7 @@ from fl_dpftrl.mechanisms.banded import ScaledToeplitz
 from fl_dpftrl.mechanisms.banded_inverse import BandedInverse
 from fl_dpftrl.parts.cells import MOST_CATEGORIES
 from fl_dpftrl.parts.counts import Categories
+from fl_dpftrl.parts.norms import Lengths
 from fl_dpftrl.parts.vector import Vector
 from fl_dpftrl.plans import plan_file
 from fl_dpftrl.questions.describing import MOST_COLUMNS
@@ -465,6 +466,17 @@ class TestWhatIsSentWithoutNoise:
     def test_malformed_parts_are_refused_before_the_charge(self, liar, vector):
         assert outcome(liar, liar.call(1, vector=vector)).startswith("ValueError")
         assert not liar.book().runs
+
+    @pytest.mark.parametrize(
+        ("gradient", "norm", "parts"), [(1e-20, 1.0, (Lengths(0.5, 1e-300),)), (1e-250, 1e100, ())]
+    )
+    def test_is_the_same_in_an_app_that_has_numpy_raise(self, path, gradient, norm, parts):
+        """The server picks the numbers so that one person's values underflow."""
+        liar, vector = Liar(path, size=3).greet("s0"), json.dumps(Vector(parts).as_json())
+        calls = [liar.call(t, clipping_norm=norm, vector=vector) for t in (1, 2)]
+        faint = {"gradients": lambda _, rows: {"w": np.full((len(rows), 3), gradient)}}
+        with np.errstate(all="raise"):
+            assert outcome(liar, calls[0], ids=[]) == outcome(liar, calls[1], **faint)
 
 
 class TestSmallRequestsForHugeWork:
