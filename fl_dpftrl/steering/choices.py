@@ -27,6 +27,7 @@ _QUIET_RATIOS, _NORMS, _QUIET_NORM = (0.002, 0.02), (0.03, 0.7), 2.5
 _CERTAIN, _BALANCE = 5.5, 3.0
 _VOTE_SHARE, _CLIPPED = 0.05, 0.005
 _LINEAR, _DEEPER, _NODES, _NOISE_FLOOR = 1.0, 0.26, 0.15, 0.01
+_USUAL_ERRORS, _SHORT = (0.15, 2.0), 15
 _GOAL, _GOAL_FLOOR, _SWINGS = 0.35, 0.05, 0.4
 _MOMENTUM, _MEMORIES, _LONG = 0.85, 3, 100
 _AVERAGED, _AVERAGED_IF_QUIET = 0.3, 0.6
@@ -94,6 +95,8 @@ class Choices:
     balances: list[float] = field(default_factory=lambda: [0.0] * len(CENTRES))
     bias_scale: float = 1.0
     """The bias is trained in units of this size, so that it keeps up with the weights."""
+    error: float = 1.0
+    """The typical norm of the bias's gradient, which is the model's error at the start."""
     typical: float = 0.0
     """The typical norm of an update, or 0 while it is being measured."""
     first_norm: float = MEASURING_NORM
@@ -121,9 +124,10 @@ class Choices:
         scale = balance / _BALANCE
         if not 1 / LARGEST_SCALE < scale < LARGEST_SCALE:  # One of the two has no gradient.
             scale = 1.0
+        error = typical / math.hypot(balance, 1) if facts.bias else 1.0
         typical *= math.hypot(balance, scale) / math.hypot(balance, 1)
         norm = typical * (_QUIET_NORM if facts.quiet else _NORMS[facts.few_outputs])
-        known = replace(self, histogram=[], balances=[], bias_scale=scale)
+        known = replace(self, histogram=[], balances=[], bias_scale=scale, error=error)
         return replace(known, typical=typical, first_norm=norm)
 
     def for_a_rate(self, facts: Facts, rate: float, momentum: float) -> Self:
@@ -147,10 +151,13 @@ class Choices:
         elif facts.deeper:
             tolerated = _DEEPER / math.sqrt(max(1.0, self.typical))
         else:
-            tolerated = _LINEAR / self.typical
+            # No probability is so far off or so close, so this is a regression in other units.
+            units = self.error / float(np.clip(self.error, *_USUAL_ERRORS))
+            tolerated = _LINEAR * units**2 / self.typical
         if facts.quiet:  # Weights that jitter give too low a risk, and a long run has time.
             tolerated *= min(1.0, _LONG / facts.rounds)
-        return tolerated / math.hypot(facts.noise, _NOISE_FLOOR)
+        # A short run has no time to recover from a step that is too long.
+        return tolerated / math.hypot(facts.noise, _NOISE_FLOOR * max(1.0, _SHORT / facts.rounds))
 
     def corrected_step(
         self, facts: Facts, momentum: float, square: float, in_sum: float, in_rounds: Doubles

@@ -20,7 +20,7 @@ from fl_dpftrl.strategies.selection.contract import Selection
 log = logging.getLogger("flwr.dpftrl")
 log.addFilter(printable_record)
 
-_PROBLEM_LENGTH = 300
+_PROBLEM_LENGTH, _FEWEST_ROUNDS = 300, 20
 FAR_BELOW_THE_NORM = 0.25
 NOT_COVERED = "[not covered by ε]"
 
@@ -46,6 +46,12 @@ def model_advice(state: TrainingState, settings: Settings) -> Iterator[str]:
         yield (
             f"The plan was optimised for momentum={planned:g}, and the server's momentum is "
             f"{momentum:g}. ε holds, but another plan would give less error."
+        )
+    if "choices" in state.notes and plan.rounds < _FEWEST_ROUNDS:
+        yield (
+            f"With only {plan.rounds} rounds, the run has little time to find its step, and the "
+            f"model may be poor. Plan {_FEWEST_ROUNDS} rounds or more, which costs no more ε, or "
+            "check the settings in a study on public data."
         )
     if state.layout.statistics.size and plan.noise_multiplier:
         yield (

@@ -73,6 +73,25 @@ def test_a_rare_outcome_gets_the_right_risks_at_any_scale(scale):
     assert np.corrcoef(risks, table.truth)[0, 1] > 0.97
 
 
+@pytest.mark.parametrize(("units", "rounds"), [(0.01, 40), (100, 40), (1, 5)])
+def test_a_regression_learns_in_any_units_and_a_short_run_is_warned(units, rounds, caplog):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 2))
+    y = units * (x @ [2, -1] + 1 + 0.3 * rng.normal(size=1000))
+
+    def gradients(arrays, rows):
+        errors = (x[rows] @ arrays["w"] + arrays["b"] - y[rows])[:, None]
+        return {"w": errors * x[rows], "b": errors}
+
+    sizes = {"rounds": rounds, "population": 1000, "cohort": 500, "participation": "cyclic"}
+    plan = make_plan(unit="record", mechanism="independent", epsilon=8, delta=1e-5, **sizes)
+    grid = Nodes(1, lambda m: answer(m, ids=np.arange(1000), gradients=gradients, seed=1))
+    strategy = SiloDPFTRL(plan, min_available_nodes=1, seed=0)
+    model = values(train(strategy, grid, record(w=np.zeros(2), b=np.zeros(1))).arrays)
+    assert np.mean((x @ model["w"] + model["b"] - y) ** 2) < (0.05, 0.5)[rounds < 20] * y.var()
+    assert ("Plan 20 rounds or more" in caplog.text) == (rounds < 20)
+
+
 @pytest.mark.parametrize("scale", [1e-6, 0.3, 1, 7, 1e6])
 @pytest.mark.parametrize("bias", ["b", "w", "absent"])
 def test_a_person_is_clipped_with_the_bias_scaled(bias, scale):
