@@ -10,7 +10,7 @@ from fl_dpftrl.spelling import printable
 
 Z = 1.959964
 """A 95% interval reaches this many standard deviations to each side."""
-INTERVALS = "In brackets are 95% intervals for the privacy noise."
+INTERVALS = "In brackets are 95% intervals for the privacy noise. New people may differ by more."
 
 
 @dataclass(frozen=True)

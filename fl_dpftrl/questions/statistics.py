@@ -44,8 +44,11 @@ class Numeric(Mapping[str, Estimate]):
 
     @property
     def scale(self) -> float:
-        """The spread, unless the column is constant."""
-        width, std = self.bounds[1] - self.bounds[0], self["std"].value
+        """The spread, unless the column is constant.
+
+        A spread that the noise may have shrunk would blow its column up, and drown the others.
+        """
+        width, std = self.bounds[1] - self.bounds[0], max(self["std"].value, self["std"].high / 2)
         return std if std > max(1e-7 * abs(self["mean"].value), 1e-20 * width) else width
 
     def features(self, name: str) -> list[str]:

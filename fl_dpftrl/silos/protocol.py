@@ -203,7 +203,11 @@ def marked(reply: RecordDict, kind: str) -> ConfigRecord:
     # Not `content.config_records`, whose cycle keeps a reply until the garbage collector runs.
     record = reply.get(MARK)
     if not isinstance(record, ConfigRecord):
-        raise UnusableSumError("the reply was not made by fl_dpftrl.silos.answer")
+        raise UnusableSumError(
+            "the reply was not made by fl_dpftrl.silos.answer. End the handler with `return "
+            "answer(message, ids=...)`, and give gradients= in train, predictions= in evaluate, or "
+            "table= in query"
+        )
     if record.get("version") != VERSION:
         raise UnusableSumError(_other_version("silo", record.get("version")))
     if record.get("kind") != kind:

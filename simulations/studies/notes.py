@@ -131,7 +131,12 @@ def _on_the_comparison(study: Study, merits: Merits, runs: Runs) -> Iterator[str
             "independent is the fair baseline, with the same limit on participation: the gap to it "
             "is what correlated noise buys."
         )
-    if study.unit == "record" and any(run["plan"] for run in runs):
+    if study.unit == "record" and study.app and plain < math.inf:
+        yield (
+            "non-private takes one step a round, as silos do. If your app trained locally before, "
+            "keep that score to see what privacy costs."
+        )
+    if any(run["strategy"] in ("consortium", "silo-dp-sgd") for run in runs):
         yield (
             "consortium needs no trusted server: each silo adds a share of the noise, and ε holds "
             f"against the server and {study.colluders:,} of the silos. In silo-dp-sgd, each adds "

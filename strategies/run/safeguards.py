@@ -11,6 +11,11 @@ from fl_dpftrl.strategies.run.order import RoundOrder
 from fl_dpftrl.strategies.run.state import TrainingState
 
 _GO_ON = "To train all the same, pass safeguards=False."
+_MORE = {
+    "node": "If each node holds many people's records, as a hospital does, protect those with "
+    'SiloDPFTRL and unit="record". Otherwise use more nodes',
+    "record": "Use more people",
+}
 _CAUSES = {
     "node": "Likely causes: the nodes reply with errors, with NaN, with other keys or with an "
     "unchanged model, or far fewer are online than the plan counts on.",
@@ -58,22 +63,18 @@ def check_finite(state: TrainingState) -> None:
 
 
 def hopeless(state: TrainingState) -> str | None:
-    plan, size = state.plan, state.layout.size
-    if not is_hopeless(plan, state.cohort, size):
-        if "choices" in state.notes and not can_measure(plan, state.cohort, state.notes["excess"]):
-            return (
-                f"With a cohort of {state.cohort:,}, the noise would hide an update's norm for "
-                "over half of this run. Give a clipping_norm, or use a larger cohort or epsilon."
-            )
-        return None
-    more = {
-        "node": "If each node holds many people's records, as a hospital does, protect those with "
-        'SiloDPFTRL and unit="record". Otherwise use more nodes',
-        "record": "Use more people",
-    }
-    return (
-        f"This run cannot learn. In {size:,} trained parameters, its noise is "
-        f"{noise_ratio(plan, state.cohort, size):.3g} times as long as all the updates of "
-        f"{plan.rounds:,} rounds with a cohort of {state.cohort:,}. {more[plan.unit]}, a larger "
-        "epsilon, or far fewer trained parameters. `fl-dpftrl plan --parameters` weighs these."
-    )
+    plan, size, more = state.plan, state.layout.size, _MORE[state.plan.unit]
+    if is_hopeless(plan, state.cohort, size):
+        return (
+            f"This run cannot learn. In {size:,} trained parameters, its noise is "
+            f"{noise_ratio(plan, state.cohort, size):.3g} times as long as all the updates of "
+            f"{plan.rounds:,} rounds with a cohort of {state.cohort:,}. {more}, a larger epsilon, "
+            "or far fewer trained parameters. `fl-dpftrl plan --parameters` weighs these."
+        )
+    if "choices" in state.notes and not can_measure(plan, state.cohort, state.notes["excess"]):
+        return (
+            f"With a cohort of {state.cohort:,}, the noise would hide an update's norm for over "
+            f"half of this run. {more} or a larger epsilon. Give a clipping_norm only if so much "
+            "noise will do."
+        )
+    return None

@@ -63,6 +63,21 @@ def test_scikit_learn_trains_and_predicts_from_an_export(app, nodes, rows, tmp_p
     assert model.score(test["x"], test["y"]) > best - 0.02
 
 
+@pytest.mark.parametrize(("outputs", "task"), [(1, "binary"), (3, "classes")])
+def test_scikit_learn_in_a_silo_is_scored_with_any_number_of_classes(outputs, task, tmp_path):
+    names, x = recipes(), people(3000, 0)["x"]
+    y = x[:, : max(2, outputs)].argmax(axis=1)
+    np.savez(tmp_path / "table", id=np.arange(3000), x=x, y=y)
+    context = Context(1, 10, {"table": str(tmp_path / "table.npz")}, RecordDict(), {})
+    grid = Nodes(1, lambda message: names["silo_app"](message, context))
+    sizes = {"rounds": 20, "population": 3000, "cohort": 600, "holdout": 0.2}
+    plan = make_plan(unit="record", epsilon=4, delta=1e-5, mechanism="independent", **sizes)
+    strategy = SiloDPFTRL(plan, min_available_nodes=1, seed=0)
+    result = strategy.start(grid, ArrayRecord([np.zeros((outputs, 3)), np.zeros(outputs)]))
+    assert names["regression"](result.arrays).score(x, y) > 0.95
+    assert strategy.score(grid, result.arrays, task=task)["accuracy"].value > 0.92
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("sent", ["keras.arrays(model)", "ArrayRecord(model.get_weights())"])
 def test_an_export_loads_into_keras(sent, tmp_path):

@@ -43,6 +43,13 @@ def test_a_model_on_encoded_features_is_as_good_as_on_exactly_scaled_ones():
     assert np.mean(trials.accuracy_lost("support2", 3)) < 0.5
 
 
+def test_columns_that_are_mostly_zero_are_not_blown_up():
+    rng = np.random.default_rng(0)
+    table = {str(n): rng.random(1350) * (rng.random(1350) < n / 200) for n in range(64)}
+    features = facts_of(table, dict.fromkeys(table, (0, 1)), 0.2).encode(table)
+    assert features.std(axis=0).max() < 4
+
+
 def test_the_intervals_allow_for_outliers_that_the_noise_hides():
     values = np.random.default_rng(0).normal(50, 5, 6000)
     values[:15] = 999

@@ -125,7 +125,7 @@ def test_a_model_that_is_not_finite_stops_the_run(rounds, dtype):
 
 def test_a_run_too_noisy_to_find_its_norm_is_refused():
     plan, grid = make_plan(rounds=2, population=16, cohort=8, **BUDGET), Nodes(16)
-    with pytest.raises(CannotLearnError, match="Give a clipping_norm"):
+    with pytest.raises(CannotLearnError, match=r"SiloDPFTRL.*Give a clipping_norm"):
         train(of_nodes(plan, clipping_norm=None), grid)
     assert not grid.sent
 
