@@ -137,6 +137,7 @@ class _Server:
             server_momentum=0.9,
             state_dir=self.state_dir,
             seed=self._seed,
+            safeguards=False,  # So few nodes would not be let train.
         )
         # There are spare nodes, so that a forgotten participation would change the cohorts.
         grid = LocalGrid(range(100, 100 + 2 * SEPARATION * COHORT), self._respond)

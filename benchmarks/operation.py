@@ -93,7 +93,12 @@ def _writing(mechanism: str) -> Row:
     plan = make_plan(rounds=rounds, min_separation=17, epsilon=2.0, delta=1e-5, mechanism=mechanism)
     with tempfile.TemporaryDirectory() as folder:
         strategy = DPFTRL(
-            plan, clipping_norm=1.0, num_sampled_clients=2, server_momentum=0.9, state_dir=folder
+            plan,
+            clipping_norm=1.0,
+            num_sampled_clients=2,
+            server_momentum=0.9,
+            state_dir=folder,
+            safeguards=False,
         )
         server, before = Server(strategy, 2, models(2, size)), _bytes_written()
         for _ in range(rounds):

@@ -12,6 +12,7 @@ from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, 
 
 from benchmarks.harness import timed
 from fl_dpftrl import Plan, make_plan
+from fl_dpftrl.plans.sizing import is_hopeless
 from fl_dpftrl.simulations.network.grid import LocalGrid
 from fl_dpftrl.strategies import DPFTRL
 
@@ -30,7 +31,10 @@ def blt_plan(rounds: int = 100, separation: int = SEPARATION) -> Plan:
 
 
 def ours(cohort: int, rounds: int = 100, **options: Any) -> DPFTRL:
-    return DPFTRL(blt_plan(rounds), clipping_norm=1.0, num_sampled_clients=cohort, **options)
+    """With the safeguards and their cost, unless they could refuse so small a cohort."""
+    plan = blt_plan(rounds)
+    options["safeguards"] = not is_hopeless(plan, cohort, 10**9)
+    return DPFTRL(plan, clipping_norm=1.0, num_sampled_clients=cohort, **options)
 
 
 def fedavg(cohort: int) -> FedAvg:

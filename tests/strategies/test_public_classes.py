@@ -37,7 +37,8 @@ def test_a_subclass_can_override_flowers_methods():
 
 def test_a_plan_with_a_cohort_needs_no_number_of_clients(tmp_path):
     SIZED.save(tmp_path / "plan.json")
-    expected = models_of(strategy_of(num_sampled_clients=3, seed=0), Nodes(6, learn))
+    given = strategy_of(num_sampled_clients=3, seed=0, safeguards=True)
+    expected = models_of(given, Nodes(6, learn))
     for plan in (SIZED, Plan.load(tmp_path / "plan.json")):
         strategy = DPFTRL(plan, clipping_norm=1.0, seed=0)
         np.testing.assert_array_equal(models_of(strategy, Nodes(6, learn)), expected)

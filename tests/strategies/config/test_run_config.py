@@ -10,6 +10,7 @@ from fl_dpftrl.strategies import DPFTRL, AdaptiveClipping
 from tests.strategies.federation import Nodes, learn, models_of, plan_of, record, strategy_of
 
 CONFIG = {
+    "safeguards": False,
     "num-server-rounds": 6,
     "epsilon": 2,
     "delta": 1e-5,
