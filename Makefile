@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := .tools/bin/uv
 
-.PHONY: setup demo test docs bench lint lock
+.PHONY: setup demo test test-long docs bench lint lock
 
 setup: .venv/.installed
 
@@ -12,6 +12,11 @@ demo: setup
 
 test: setup
 	. .ci/environment && $(BIN)/pytest -n 2 --dist worksteal
+
+test-long: setup
+	.ci/system-packages
+	. .ci/environment && .ci/slow -m long
+	.ci/pytorch -m long
 
 docs: setup
 	$(BIN)/python -m docsite.reference

@@ -170,6 +170,7 @@ def test_bad_input_gets_one_line(cli, arguments, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_default_comparison_meets_its_targets(cli):
     finished = cli("compare", "--seeds", 3, "--json")
     assert all(run["epsilon"] <= 2 for run in finished.json["runs"][3:])
@@ -184,6 +185,7 @@ def test_the_default_comparison_meets_its_targets(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_flowers_defaults_survive_ten_seeds(cli):
     # The comparison above runs seeds 0 to 2.
     runs = cli("simulate", "--strategy", "flower-dp", "--seed", 3, "--seeds", 7, "--json").json

@@ -9,6 +9,7 @@ from fl_dpftrl.silos.folder.report import report_of
 from tests.servers import EXAMPLES, Servers
 
 
+@pytest.mark.long
 def test_ten_hospitals_describe_train_and_score_on_flowers_simulation_runtime(tmp_path):
     readme = (EXAMPLES / "hospitals" / "README.md").read_text()
     _, commands = re.findall(r"^```console\n(.*?)^```$", readme, re.M | re.S)

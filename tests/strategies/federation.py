@@ -6,6 +6,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from fl_dpftrl import make_plan
 from fl_dpftrl.simulations.network.grid import LocalGrid
 from fl_dpftrl.strategies import DPFTRL
+from fl_dpftrl.strategies.transport import grids
 
 
 def record(**arrays):
@@ -59,6 +60,7 @@ class Nodes(LocalGrid):
         super().__init__(range(10, 10 + count), self._respond_all)
         self.answer = answer
         self.sent = []
+        setattr(self, grids._FOUND, None)  # Looking for a SuperLink scans the whole heap.
 
     def _respond_all(self, messages):
         self.sent += [(round_of(m), m.metadata.dst_node_id) for m in messages]

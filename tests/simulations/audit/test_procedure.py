@@ -56,6 +56,7 @@ def test_the_estimate_meets_the_claim_however_the_strategy_is_configured(argumen
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_flowers_strategy_measures_as_the_gaussian_mechanism_that_it_is():
     report = audit(flowers(cohort=100), rounds=1, seed=0)
     # One release with multiplier 1 is μ = 1. Flower's accountant claims a little more.

@@ -83,6 +83,7 @@ def test_a_coin_that_is_thrown_once_for_all_of_a_nodes_turns_fails(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_samples_that_are_often_empty_pass():
     assert probed(sampled_plan(population=20, cohort=2, rounds=40)) == {}
 

@@ -6,13 +6,13 @@ import subprocess
 import sys
 
 
-def accuracies(app, tmp_path, nodes):
+def accuracies(app, tmp_path, nodes, *options):
     """Those of the untrained model, of the app's own training, and of DP-FTRL at ε = 8."""
     folder = shutil.copytree(app, tmp_path / "app")
     before = set(folder.iterdir())
     command = [sys.executable, "-c", "from fl_dpftrl.cli.app import main; main()", "compare"]
     command += ["--app", ".", "--population", str(nodes), "--strategy", "non-private,auto"]
-    command += ["--epsilon", "8", "--json"]
+    command += ["--epsilon", "8", "--json", *options]
     finished = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr[-3000:]
     assert set(folder.iterdir()) == before, "The ServerApp must not get to save its model."

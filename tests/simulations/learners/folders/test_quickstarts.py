@@ -28,5 +28,7 @@ def test_a_scikit_learn_app_scores_what_federated_averaging_by_hand_does(tmp_pat
 
 
 def test_a_keras_app(tmp_path):
-    untrained, own, private = accuracies(APPS / "keras_app", tmp_path, nodes=6)
+    """Six nodes are too few to find their own norm."""
+    given = "--clipping-norm", "0.05", "--server-learning-rate", "2", "--server-momentum", "0.9"
+    untrained, own, private = accuracies(APPS / "keras_app", tmp_path, 6, *given)
     assert untrained < private < 0.95 < own

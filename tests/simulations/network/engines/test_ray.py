@@ -48,6 +48,7 @@ def test_an_app_keeps_its_state_and_its_errors_on_ray(servers, tmp_path):
     assert on_ray == local
 
 
+@pytest.mark.long
 def test_a_study_uses_both_nodes_of_an_existing_cluster(servers, tmp_path, cli):
     witnesses = tmp_path / "witnesses"
     witnesses.mkdir()
