@@ -24,8 +24,6 @@ OWN_FOLDER = "FL_DPFTRL_SILO_FOLDER"
 """The variable in which `fl-dpftrl silo run` names its folder to every app that it starts."""
 
 
-# An app may have NumPy raise, and the server would then hear of one person's underflow.
-@np.errstate(all="ignore")
 def answer(
     message: Message,
     *,
@@ -91,6 +89,12 @@ def answer(
     ...     return answer(message, ids=patients, gradients=gradients, max_epsilon=3.0)
     """
     records = Records(ids, gradients, table, predictions, max_epsilon, max_rows, seed)
+    return _reply(message, records, folder)
+
+
+# An app may have NumPy raise, and the server would then hear of one person's underflow.
+@np.errstate(all="ignore")
+def _reply(message: Message, records: Records, folder: str | os.PathLike[str] | None) -> Message:
     of_a_consortium = protocol.CONSORTIUM in protocol.config_of(message)
     own_folder = os.environ.get(OWN_FOLDER)
     # The server picks the handler, so one that forgot the folder would send it an exact sum.
@@ -100,7 +104,7 @@ def answer(
         return _trusting(message, records, None)
     with Book.held(Path(folder).expanduser()) as book:
         try:
-            if own_folder and seed is not None:
+            if own_folder and records.seed is not None:
                 raise ValueError("its app gives answer a seed, which is for simulations only.")
             if of_a_consortium:
                 return member.reply_to(message, book, records)

@@ -45,6 +45,7 @@ def check_the_end(folder, rehearsal, unit, epsilon):
     assert {file.suffix for file in (folder / "app").glob("*.*")} == {".py", ".toml"}
 
 
+@pytest.mark.long
 def test_the_devices_end_with_a_private_model_and_its_statement(tmp_path):
     sizing, _, _, rehearsal, run, _ = follow("devices.md", tmp_path)
     check_the_end(tmp_path, rehearsal, "one node", 4)
