@@ -88,7 +88,8 @@ def summary_table(rows: Sequence[Series]) -> list[list[str]]:
 
 def settings_table(rows: Sequence[Series]) -> list[list[str]]:
     """The step sizes and the clipping norm that each row ran with, for one of its seeds."""
-    settings = [row.worst["hyperparameters"] for row in rows]
+    used = [row.worst["hyperparameters"].items() for row in rows]
+    settings = [{name: value for name, value in own if value is not None} for own in used]
     names = [name for name in _SETTINGS if any(name in each for each in settings)]
     table = [["Strategy", "ε", *(_SETTINGS[name] for name in names)]]
     for row, own in zip(rows, settings, strict=True):

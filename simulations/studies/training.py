@@ -142,6 +142,8 @@ class Trainer:
         used = {name: value for name, value in asdict(settings).items() if value is not None}
         chosen = operator.chosen(curve_rounds) if operator else None
         if operator and chosen is not None:
+            # They stay None in a run that never began to train.
+            used |= {name: used.get(name) for name in ("clipping_norm", "server_learning_rate")}
             used |= {name: float(f"{curve[-1][1]:.3g}") for name, curve in chosen.items()}
             used["server_momentum"] = round(operator.momentum, 6)
         record = {

@@ -70,7 +70,7 @@ def _around(
     """`own` is the run that chose for itself. It stands unless given settings do better."""
     if budget == 1:
         return contender.default
-    if "clipping_norm" not in own["hyperparameters"]:  # It failed, or could measure nothing.
+    if not own["hyperparameters"].get("clipping_norm"):  # It failed, or could measure nothing.
         ranks: dict[Hyperparameters, Rank] = {}
         found = search(contender.start, ways, score, budget - 1, ranks)
         return found if ranks[found] > own_rank else contender.default
