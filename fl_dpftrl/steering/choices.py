@@ -122,9 +122,9 @@ class Choices:
         if not (typical and balance):
             return replace(self, histogram=lengths.tolist(), balances=balances.tolist())
         scale = balance / _BALANCE
-        if not 1 / LARGEST_SCALE < scale < LARGEST_SCALE:  # One of the two has no gradient.
-            scale = 1.0
         error = typical / math.hypot(balance, 1) if facts.bias else 1.0
+        if not 1 / LARGEST_SCALE < scale < LARGEST_SCALE:  # One of the two has no gradient.
+            scale = error = 1.0
         typical *= math.hypot(balance, scale) / math.hypot(balance, 1)
         norm = typical * (_QUIET_NORM if facts.quiet else _NORMS[facts.few_outputs])
         known = replace(self, histogram=[], balances=[], bias_scale=scale, error=error)
@@ -151,7 +151,7 @@ class Choices:
         elif facts.deeper:
             tolerated = _DEEPER / math.sqrt(max(1.0, self.typical))
         else:
-            # No probability is so far off or so close, so this is a regression in other units.
+            # An unusual error means a regression in other units, or a start near the goal.
             units = self.error / float(np.clip(self.error, *_USUAL_ERRORS))
             tolerated = _LINEAR * units**2 / self.typical
         if facts.quiet:  # Weights that jitter give too low a risk, and a long run has time.

@@ -73,6 +73,14 @@ def test_a_rare_outcome_gets_the_right_risks_at_any_scale(scale):
     assert np.corrcoef(risks, table.truth)[0, 1] > 0.97
 
 
+def test_a_bias_without_a_gradient_does_not_hold_the_weights_back():
+    table = Table()
+    both = table.gradients
+    table.y = np.random.default_rng(1).random(6000) < expit(table.x[:, 0])
+    table.gradients = lambda arrays, rows: both(arrays, rows) | {"b": np.zeros((len(rows), 1))}
+    assert np.abs(table.risks() - expit(table.x[:, 0])).mean() < 0.08
+
+
 @pytest.mark.parametrize(("units", "rounds"), [(0.01, 40), (100, 40), (1, 5)])
 def test_a_regression_learns_in_any_units_and_a_short_run_is_warned(units, rounds, caplog):
     rng = np.random.default_rng(0)
